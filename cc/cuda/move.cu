@@ -6,7 +6,7 @@ namespace jaxkv {
 namespace {
 
 // Enough to fill the host link, also where the device's side is scattered.
-constexpr uint32_t kLinkBlocks = 64;
+constexpr uint32_t kLinkBlocks = 128;
 
 int64_t words_of(const Move& move) {
   int64_t words = 0;
@@ -20,7 +20,7 @@ void run(const Move& move, Stream stream) {
   bool small = words_of(move) <= int64_t{multiprocessors()} * 2048;
   if (run_lean(move, small, stream)) return;
   uint32_t blocks = move.link && !small ? kLinkBlocks : kMaxIndex;
-  run_tiled(move, small ? 1 : 4, blocks, 0, stream);
+  run_tiled(move, small ? 1 : 4, blocks, false, stream);
 }
 
 void copy_bytes(char* target, const char* source, int64_t bytes, Stream stream) {
@@ -30,10 +30,8 @@ void copy_bytes(char* target, const char* source, int64_t bytes, Stream stream) 
 
 void fork(const Move& move, Stream stream) {
   // Writes that outrun the link queue up in the GPU, where they hold up the step's own memory
-  // traffic. So they stay just below PCIe 5's speed from Hopper on, and PCIe 4's before.
-  double link = attribute(cudaDevAttrComputeCapabilityMajor) >= 9 ? 48e9 : 23e9;
-  bool out = move.link & kToHost;
-  beside(stream, [&](Stream side) { run_tiled(move, 4, out ? 16 : 24, out ? link : 0, side); });
+  // traffic. So they are paced, with just enough of them under way to fill PCIe 5.
+  beside(stream, [&](Stream side) { run_tiled(move, 4, 24, move.link & kToHost, side); });
 }
 
 }  // namespace jaxkv

@@ -27,17 +27,19 @@ __global__ void lean_kernel(const __grid_constant__ Lean<N> m) {
                                      blockIdx.y * U * blockDim.x + threadIdx.x, blockDim.x));
 }
 
+bool dense(const Move& move) { return !move.source.rows.values && !move.source.layers.values; }
+
 template <int U, int N>
-void start(const Move& move, Stream stream) {
+void start(const Move& move, bool small, Stream stream) {
   const Region& r = move.regions[0];
   Lean<N> m{move.rows, move.fill, move.source, move.target, {r.pairs.front(), r.pairs.back()}};
   m.from = decltype(m.from)(r.source);
   m.to = decltype(m.to)(r.target);
   uint32_t lanes = lanes_for(r, U);
-  dim3 threads(lanes, kMoveThreads / lanes);
+  dim3 threads(lanes, (small ? 1 : 2) * kMoveThreads / lanes);
   dim3 blocks(ceil_div(move.rows, threads.y), ceil_div(m.to.word.size, U * lanes), r.pairs.size());
-  bool dense = !move.source.rows.values && !move.source.layers.values;
-  launch(dense ? lean_kernel<U, N, true> : lean_kernel<U, N, false>, {blocks, threads}, stream, m);
+  auto kernel = dense(move) ? lean_kernel<U, N, true> : lean_kernel<U, N, false>;
+  launch(kernel, {blocks, threads}, stream, m);
 }
 
 }  // namespace
@@ -50,9 +52,9 @@ bool run_lean(const Move& move, bool small, Stream stream) {
   bool fits_grid = size_of(r.target.word) <= int64_t{UINT16_MAX} * kMoveThreads;
   if (r.grain != 16 || r.span != 1 || digits > 2 || r.pairs.size() > kPairs || !fits_grid)
     return false;
-  !small        ? start<2, 2>(move, stream)
-  : digits <= 1 ? start<1, 1>(move, stream)
-                : start<1, 2>(move, stream);
+  // A second word hides the wait for the source's index, which a store does not have.
+  bool one_word = small || (dense(move) && !move.fill);
+  (!one_word ? start<2, 2> : digits <= 1 ? start<1, 1> : start<1, 2>)(move, small, stream);
   return true;
 }
 

@@ -41,11 +41,22 @@ __device__ __forceinline__ void copy_grains(const Route<U>& r, Scattered from, S
   }
 }
 
+// A read cannot pass earlier writes on the host link, so the warp reads back its last byte.
+template <int U>
+__device__ __forceinline__ void await_writes(const Route<U>& r) {
+  const volatile char* last = nullptr;
+  JAXKV_UNROLL
+  for (int u = 0; u < U; ++u) last = r.writes[u] ? r.to[u] : last;
+  if (__ballot_sync(kWholeWarp, last != nullptr) >> threadIdx.x % kWarp == 1) {
+    __nanosleep(*last & 1);  // Any use of the value makes the thread wait for it.
+  }
+  __syncwarp();
+}
+
 template <int U>
 __global__ void __launch_bounds__(kMoveThreads, 4)
-    tiled_kernel(const __grid_constant__ Batch batch, float cycles_per_byte) {
+    tiled_kernel(const __grid_constant__ Batch batch, bool paced) {
   uint32_t at = 0;
-  long long due = clock64();
   for (uint32_t next = blockIdx.x; next < batch.tiles; next += gridDim.x) {
     while (at + 1 < batch.tilings && batch.tiling[at + 1].first_tile <= next) ++at;
     const Tiling& t = batch.tiling[at];
@@ -62,13 +73,7 @@ __global__ void __launch_bounds__(kMoveThreads, 4)
     } else {
       copy_grains(r, {t.source.grain_stride, t.grain}, {t.target.grain_stride, t.grain});
     }
-    if (cycles_per_byte > 0) {  // The warp waits out the time that its bytes are allowed.
-      uint32_t words = 0;
-      for (bool written : r.writes) words += written;
-      int cycles = __reduce_add_sync(kWholeWarp, words) * t.word * cycles_per_byte;
-      if (cycles) due = max(due + cycles, clock64() - cycles);
-      while (clock64() < due) __nanosleep(40);
-    }
+    if (paced) await_writes(r);
   }
 }
 
@@ -96,15 +101,11 @@ void add(Batch& batch, const Region& region, size_t first, uint32_t pairs, uint3
 
 }  // namespace
 
-void run_tiled(const Move& move, int unroll, uint32_t max_blocks, double max_rate, Stream stream) {
+void run_tiled(const Move& move, int unroll, uint32_t max_blocks, bool paced, Stream stream) {
   Batch batch{move.rows, move.fill, move.source, move.target};
   auto flush = [&] {
-    uint32_t blocks = std::min(batch.tiles, max_blocks);
-    double warps = blocks * double{kMoveThreads / kWarp};
-    float cycles_per_byte =
-        max_rate > 0 ? attribute(cudaDevAttrClockRate) * 1e3 * warps / max_rate : 0;
-    launch(unroll == 1 ? tiled_kernel<1> : tiled_kernel<4>, {blocks, kMoveThreads}, stream, batch,
-           cycles_per_byte);
+    launch(unroll == 1 ? tiled_kernel<1> : tiled_kernel<4>,
+           {std::min(batch.tiles, max_blocks), kMoveThreads}, stream, batch, paced);
     batch.tiles = batch.tilings = batch.pairs = 0;
   };
   for (const Region& region : move.regions) {
