@@ -74,6 +74,8 @@ REALISTIC = [
     Spec("e4m3/tensor", S=16, H=1, D=576, value_dim=0),
     Spec("int8/token", "HEAD_MAJOR", S=3, H=3, D=48),
     Spec("e4m3/token/pow2", S=32, H=2, D=256),
+    Spec("e4m3/token/pow2", S=16, H=1, D=80, value_dim=0),
+    Spec("e4m3/block/pow2", S=16, H=1, D=576, value_dim=0),
     Spec("int8/block", S=64, H=8, D=128),
     Spec("bf16", S=16, H=4, D=192, value_dim=128),
     Spec("int8/token", S=16, H=4, D=192, value_dim=128),

@@ -60,6 +60,17 @@ def test_65536_tokens_in_2333_blocks(rng, spec):
     check(store_then_load, [twin], slots, slots[::7], values)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "dtype"), list(zip(PACKED, [BF16, F16, F32] * 2)))
+def test_a_load_in_which_threads_take_several_rows(rng, name, dtype):
+    """As they do from 2,048 to 4,096 chunks of 16 values for each multiprocessor."""
+    spec = Spec(name, S=64, L=2)
+    twin = random_twin(rng, spec, 5)
+    count = 2500 * 16 * jax.devices()[0].core_count // spec.widths[0] | 1
+    slots = rng.integers(-9, twin.num_slots + 9, count, np.int32)
+    check(lambda kv, cache: (cache, kv.load(cache, slots, layer=1, dtype=dtype)), [twin])
+
+
 @pytest.mark.parametrize("layout", ["NHD", "X_PACKED"])
 @pytest.mark.parametrize("format", ["f32", "f16", "bf16", "e4m3", "e5m2", "int8/token"])
 def test_float_inputs_and_outputs_of_any_width(rng, format, layout):

@@ -53,6 +53,9 @@ struct LeanCoding {
   // Memory is written in sectors of 32 bytes, and part of one costs a read too unless it is in L2.
   // So where neighbouring tokens' scales share a sector, values and codes should leave L2 first.
   bool passing;
+  // One head, one layer and scales that are powers of two, as in every packed format. Their calls
+  // are short, so kernels that know this while compiling are faster.
+  bool packed;
 
   // With `teams`, the threads that share a scale must be able to exchange values.
   static std::optional<LeanCoding> of(const Coding& c, bool teams) {
@@ -75,6 +78,9 @@ struct LeanCoding {
     if ((grouped && lanes != 1u << log_lanes) || k.coded % k.group.value) return {};
     if (teams) lanes = 1 << log_lanes;
     if ((teams && lanes > kWarp) || k.width > kChunk * kCodingThreads) return {};
+    bool packed = c.parts == 1 && k.codes.heads == 1 && c.layers.step == 0 && k.computed &&
+                  k.recipe.power_of_two && (k.code == Code::kE4M3 || k.code == Code::kE2M1);
+    if (!packed && (k.code == Code::kE2M1 || k.coded < k.width)) return {};
     return LeanCoding{c.rows * k.codes.heads,
                       k.width,
                       Divisor(k.codes.heads),
@@ -96,13 +102,17 @@ struct LeanCoding {
                       k.scale,
                       k.recipe,
                       k.computed,
-                      k.computed && 0 < scales->slot_step && scales->slot_step < 32};
+                      k.computed && 0 < scales->slot_step && scales->slot_step < 32,
+                      packed};
   }
 
-  Grid grid(uint32_t parts, uint32_t block_threads) const {
-    uint32_t across = ceil_div(width / kChunk, lanes) * lanes;
-    dim3 threads(across, std::max(block_threads / across, 1u));
-    return {dim3(ceil_div(lines, threads.y), parts), threads};
+  // Whole teams, with a chunk for each thread.
+  uint32_t across() const { return ceil_div(width / kChunk, lanes) * lanes; }
+
+  // For `across` threads to a line, which take `depth` lines each.
+  Grid grid(uint32_t parts, uint32_t across, uint32_t depth) const {
+    dim3 threads(across, std::max(kCodingThreads / across, 1u));
+    return {dim3(ceil_div(lines, threads.y * depth), parts), threads};
   }
 
   // Chunks that, if `passing`, are marked to be evicted first.
@@ -133,54 +143,63 @@ struct LeanCoding {
   static constexpr int kWords = C::kBytes / sizeof(Bits<C>);
 };
 
-// Where a thread's line lies.
+// Where a thread's line lies. It may be past the last.
+template <bool Packed>
 struct Line {
-  uint32_t index, head, slot, layer, group, lane;
+  uint32_t part, index, row, head, group, lane;
 
-  __device__ explicit Line(const LeanCoding& c) {
-    index = blockIdx.x * blockDim.y + threadIdx.y;
-    uint32_t row = min(index, c.lines - 1) / c.heads;
-    slot = c.slots.at(row, row);
-    layer = c.layers.at(row, 0);
-    head = index - row * c.heads.value;
+  Line() = default;
+  // The `u`th of `depth` lines.
+  __device__ explicit Line(const LeanCoding& c, int u = 0, int depth = 1) {
+    part = Packed ? 0 : blockIdx.y;
+    index = (blockIdx.x * depth + u) * blockDim.y + threadIdx.y;
+    row = Packed ? min(index, c.lines - 1) : min(index, c.lines - 1) / c.heads;
+    head = Packed ? 0 : index - row * c.heads.value;
     group = threadIdx.x >> c.group_shift;
     lane = threadIdx.x - group * c.lanes;
   }
 
+  __device__ uint32_t slot(const LeanCoding& c) const { return c.slots.at(row, row); }
+  __device__ uint32_t layer(const LeanCoding& c) const { return c.layers.at(Packed ? 0 : row, 0); }
+
   template <class T>
   __device__ char* dense(const LeanCoding& c) const {
-    return c.dense[blockIdx.y] + uint64_t{index} * (c.width * (T::kBits / 8));
+    return c.dense[part] + uint64_t{index} * (c.width * (T::kBits / 8));
   }
 };
 
-// Where the line's codes and this thread's scale lie in the cache, if `exists`.
+// Where a line's codes and this thread's scale lie in the cache, if `exists`.
 struct Place {
   bool exists, has_scale;
   char *codes, *scale;
 
-  __device__ Place(const LeanCoding& c, const Line& line) {
-    exists = (line.slot < c.num_slots) & (line.layer < c.num_layers);
+  template <bool Packed>
+  __device__ Place(const LeanCoding& c, const Line<Packed>& line, uint32_t layer, uint32_t slot) {
+    exists = (line.index < c.lines) & (slot < c.num_slots) & (layer < c.num_layers);
     has_scale = exists & (line.group < c.num_scales);
-    uint32_t block = line.slot / c.block;
-    int64_t code_offset = c.code_view.offset(line.layer, line.slot, block, line.head);
-    int64_t scale_offset = c.scale_view.offset(line.layer, line.slot, block, line.head) +
+    uint32_t block = slot / c.block;
+    int64_t code_offset = c.code_view.offset(layer, slot, block, line.head);
+    int64_t scale_offset = c.scale_view.offset(layer, slot, block, line.head) +
                            (c.scale == Scale::kFloat ? 4 * line.group : line.group);
     // Keeps this arithmetic here, where it overlaps the wait for memory.
     asm volatile("" : "+l"(code_offset), "+l"(scale_offset));
-    codes = c.codes[blockIdx.y] + code_offset;
-    scale = c.scales[blockIdx.y] + scale_offset;
+    codes = c.codes[line.part] + code_offset;
+    scale = c.scales[line.part] + scale_offset;
   }
 };
 
-// Calls `f` with the dense arrays' type and the codes'.
+// Calls `f` with the dense arrays' type, the codes' type, and `lean.packed` as a constant.
 template <class F>
-void visit_lean(const Coding& c, F&& f) {
+void visit_lean(const Coding& c, const LeanCoding& lean, F&& f) {
   visit_dense(c, [&](auto dense, auto) {
     Code code = c.part[0].code;
-    code == Code::kE4M3   ? f(dense, E4M3{})
-    : code == Code::kE5M2 ? f(dense, E5M2{})
-    : code == Code::kI8   ? f(dense, I8{})
-                          : f(dense, E2M1{});
+    std::true_type packed;
+    std::false_type other;
+    code == Code::kE2M1   ? f(dense, E2M1{}, packed)
+    : lean.packed         ? f(dense, E4M3{}, packed)
+    : code == Code::kE4M3 ? f(dense, E4M3{}, other)
+    : code == Code::kE5M2 ? f(dense, E5M2{}, other)
+                          : f(dense, I8{}, other);
   });
 }
 

@@ -48,34 +48,34 @@ __device__ __forceinline__ Chunk<E2M1, kChunk> to_fp4(const Chunk<BF16, kChunk>&
   return {{word(0), word(4)}};
 }
 
-template <class In, class T>
+// The first threads of a line also take half a chunk of its tail each. One warp then writes the
+// whole row, which is faster than two where rows lie at random.
+template <class In, class T, bool Packed>
 __global__ void __launch_bounds__(kCodingThreads, 6)
     quantize_lean_kernel(const __grid_constant__ LeanCoding c) {
-  const Line line(c);
+  const Line<Packed> line(c);
   if (line.index >= c.lines) return;
-  // A chunk is read in two halves. In the tail they lie apart, so that the stores of neighbouring
-  // threads, which are twice as wide there, still fill whole sectors.
-  const uint32_t at = threadIdx.x * kChunk, begin = at - line.lane * kChunk;
-  const bool coded = at < c.coded;
-  const uint32_t first = coded ? at : at - line.lane * kHalf;
-  const uint32_t second = first + (coded ? kHalf : min(c.lanes * kChunk, c.width - begin) / 2);
-  Chunk<In, kHalf> halves[2];
-  if (at < c.width) {
-    const char* dense = line.dense<In>(c);
-    halves[0] = c.load<Chunk<In, kHalf>>(dense + first * (In::kBits / 8));
-    halves[1] = c.load<Chunk<In, kHalf>>(dense + second * (In::kBits / 8));
-  }
-  Chunk<In, kChunk> values;
-  memcpy(&values, halves, sizeof values);
-  // A static scale is the same for every slot, so its load need not wait for this one.
+  const bool computed = Packed || c.computed;
+  // A static scale comes first, as the test of its layer would wait for every load under way.
   float scale = 1;
-  if (!c.computed && c.num_scales && line.layer < c.num_layers) {
-    scale = read<float>(c.scales[blockIdx.y] + c.scale_view.offset(line.layer, 0, 0, line.head));
+  if (!computed && c.num_scales) {
+    if (uint32_t layer = line.layer(c); layer < c.num_layers)
+      scale = read<float>(c.scales[line.part] + c.scale_view.offset(layer, 0, 0, line.head));
   }
-  const Place place(c, line);
+  const uint32_t layer = line.layer(c), slot = line.slot(c);
+  const uint32_t at = threadIdx.x * kChunk, in_tail = threadIdx.x * kHalf;
+  const bool has_tail = Packed && c.coded + in_tail < c.width;
+  const char* dense = line.template dense<In>(c);
+  Chunk<In, kChunk> values;
+  Chunk<In, kHalf> tail;
+  // A chunk of the tail may have a scale too.
+  if (at < c.width) values = c.load<Chunk<In, kChunk>>(dense + at * (In::kBits / 8));
+  if (has_tail) tail = c.load<Chunk<In, kHalf>>(dense + (c.coded + in_tail) * (In::kBits / 8));
+  const Place place(c, line, layer, slot);
 
-  if (c.computed) {
-    scale = c.recipe.scale_for(team_max(amax_of(values), c.lanes));
+  const Recipe recipe{c.recipe.floor, c.recipe.qmax, Packed || c.recipe.power_of_two};
+  if (computed) {
+    scale = recipe.scale_for(team_max(amax_of(values), c.lanes));
     if (place.has_scale & (line.lane == 0)) {
       c.scale == Scale::kFloat ? write(place.scale, scale)
                                : write<uint8_t>(place.scale, to_bits(scale) >> 23);
@@ -83,18 +83,15 @@ __global__ void __launch_bounds__(kCodingThreads, 6)
   }
   if (!place.exists) return;
 
-  char* codes = place.codes;
-  float inverse = c.computed ? c.recipe.inverse_of(scale) : 1 / scale;
-  if (coded) {
+  const float inverse = computed ? recipe.inverse_of(scale) : 1 / scale;
+  if (at < c.coded) {
     if constexpr (std::is_same_v<In, BF16> && std::is_same_v<T, E2M1>) {
-      if (c.computed && c.recipe.power_of_two)
-        return c.store(codes + at / 2, to_fp4(values, inverse));
+      c.store(place.codes + at / 2, to_fp4(values, inverse));
+    } else {
+      c.store(place.codes + at * T::kBits / 8, Chunk<T, kChunk>::encode(values.decode() * inverse));
     }
-    c.store(codes + at * T::kBits / 8, Chunk<T, kChunk>::encode(values.decode() * inverse));
-  } else if (at < c.width) {
-    c.store(codes + c.tail + (first - c.coded) * 2, halves[0].template as<BF16>());
-    c.store(codes + c.tail + (second - c.coded) * 2, halves[1].template as<BF16>());
   }
+  if (has_tail) c.store(place.codes + c.tail + in_tail * 2, tail.template as<BF16>());
 }
 
 }  // namespace
@@ -102,9 +99,13 @@ __global__ void __launch_bounds__(kCodingThreads, 6)
 bool quantize_lean(const Coding& c, Stream stream) {
   auto lean = LeanCoding::of(c, c.part[0].computed);
   if (!lean || (!lean->computed && lean->scale == Scale::kExponent)) return false;
-  visit_lean(c, [&](auto in, auto code) {
-    launch(quantize_lean_kernel<decltype(in), decltype(code)>, lean->grid(c.parts, kCodingThreads),
-           stream, *lean);
+  const uint32_t tail = lean->width - lean->coded;
+  const uint32_t scaled = std::max(lean->coded, lean->num_scales * c.part[0].group.value);
+  if (tail && (scaled > kWarp * kChunk || tail > kWarp * kHalf)) return false;
+  const uint32_t across = tail ? kWarp : lean->across();
+  visit_lean(c, *lean, [&](auto in, auto code, auto packed) {
+    launch(quantize_lean_kernel<decltype(in), decltype(code), packed.value>,
+           lean->grid(c.parts, across, 1), stream, *lean);
   });
   return true;
 }
