@@ -19,12 +19,12 @@ def memory_seconds(nbytes: int) -> float:
 
 
 def link_seconds(nbytes: int, *, to_host: bool) -> float | None:
-    """The least time to move that many bytes over the host link."""
+    """The least time to move that many bytes over the host link, measured now, as it drifts."""
     return _scaled(link_copy(to_host), nbytes) if native.available() else None
 
 
 def launch_seconds() -> float | None:
-    """The least time that an FFI call takes in a CUDA graph."""
+    """The least time that an FFI call takes in a CUDA graph, also measured now."""
     return trivial_kernel().seconds if native.available() else None
 
 
@@ -41,7 +41,6 @@ def device_copy() -> Result:
     return Result(seconds, correct, 2 * source.nbytes)
 
 
-@functools.cache
 def link_copy(to_host: bool) -> Result:
     """One `cudaMemcpyAsync` of 128 MiB between device and pinned host memory."""
     device = normal((1 << 25,), jnp.float32)
@@ -52,7 +51,6 @@ def link_copy(to_host: bool) -> Result:
     return Result(seconds, np.array_equal(target, source), source.nbytes)
 
 
-@functools.cache
 def trivial_kernel() -> Result:
     """A chain of one-thread kernels, as long as the small stores' chain."""
     seconds, buffer = time_updates(
