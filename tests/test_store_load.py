@@ -1,5 +1,7 @@
 """Stores and loads in every layout and format, against the reference."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -61,10 +63,13 @@ def test_65536_tokens_in_2333_blocks(rng, spec):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "dtype"), list(zip(PACKED, [BF16, F16, F32] * 2)))
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    list(zip([*PACKED, "e4m3/token/pow2", "e4m3/block/pow2"], itertools.cycle([BF16, F16, F32]))),
+)
 def test_a_load_in_which_threads_take_several_rows(rng, name, dtype):
     """As they do from 2,048 to 4,096 chunks of 16 values for each multiprocessor."""
-    spec = Spec(name, S=64, L=2)
+    spec = Spec(name, S=64, L=2, H=1, D=80, value_dim=0)
     twin = random_twin(rng, spec, 5)
     count = 2500 * 16 * jax.devices()[0].core_count // spec.widths[0] | 1
     slots = rng.integers(-9, twin.num_slots + 9, count, np.int32)

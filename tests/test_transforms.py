@@ -135,8 +135,9 @@ def test_vmap_over_reads_of_one_cache_is_one_call(rng, spec, name):
     assert "while" not in jax.jit(program).lower(cache, slots).as_text()
 
 
-def test_vmap_over_the_layer_of_a_read(rng):
-    cache, twin = make(rng, Spec("int8/token", L=3), 6)
+@pytest.mark.parametrize("format", ["int8/token", "DSV4_584", "DSV4_528", "INDEX_FP4"])
+def test_vmap_over_the_layer_of_a_read(rng, format):
+    cache, twin = make(rng, Spec(format, L=3), 6)
     slots, layers = distinct(rng, 24, 5), np.array([2, 0, 3, 1], np.int32)
     result = jax.vmap(lambda layer: jaxkv.load(cache, slots, layer=layer))(layers)
     assert_same(result, stacked([reference.load(twin, slots, layer=layer) for layer in layers]))

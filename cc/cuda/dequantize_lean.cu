@@ -58,7 +58,7 @@ struct Gathered {
 };
 
 template <class Out, class T, bool Packed, int U>
-__global__ void __launch_bounds__(kCodingThreads, U == 1 ? 8 : 4)
+__global__ void __launch_bounds__(kCodingThreads, U == 1 ? 0 : 4)
     dequantize_lean_kernel(const __grid_constant__ LeanCoding c) {
   static_assert(Packed || U == 1, "the lines must share a layer");
   Line<Packed> lines[U];
@@ -88,8 +88,8 @@ bool dequantize_lean(const Coding& c, Stream stream) {
   if (!lean) return false;
   // Where it takes four lines for each thread to have the whole call under way at once, that saves
   // a tenth of the time. Smaller and larger calls gain nothing.
-  const int64_t threads = int64_t{lean->lines} * lean->across();
-  const bool deep = 2048 * multiprocessors() < threads && threads <= 4096 * multiprocessors();
+  const int64_t threads = ceil_div(int64_t{lean->lines} * lean->across(), multiprocessors());
+  const bool deep = attribute(cudaDevAttrMaxThreadsPerMultiProcessor) < threads && threads <= 4096;
   visit_lean(c, *lean, [&](auto out, auto code, auto packed) {
     using Out = decltype(out);
     using T = decltype(code);

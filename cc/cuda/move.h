@@ -66,7 +66,7 @@ __device__ __forceinline__ void copy_words(const Route<U>& r) {
 
 // A `small` move ends soonest with one word for each thread. This one declines what it cannot do.
 bool run_lean(const Move& move, bool small, Stream stream);
-// In a `paced` move, a warp's writes arrive before it makes more.
+// In a `paced` move, each warp waits for the link before it writes more.
 void run_tiled(const Move& move, int unroll, uint32_t max_blocks, bool paced, Stream stream);
 
 }  // namespace jaxkv

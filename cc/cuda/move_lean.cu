@@ -36,6 +36,7 @@ void start(const Move& move, bool small, Stream stream) {
   m.from = decltype(m.from)(r.source);
   m.to = decltype(m.to)(r.target);
   uint32_t lanes = lanes_for(r, U);
+  // Large moves are a little faster in fewer blocks.
   dim3 threads(lanes, (small ? 1 : 2) * kMoveThreads / lanes);
   dim3 blocks(ceil_div(move.rows, threads.y), ceil_div(m.to.word.size, U * lanes), r.pairs.size());
   auto kernel = dense(move) ? lean_kernel<U, N, true> : lean_kernel<U, N, false>;
@@ -52,7 +53,8 @@ bool run_lean(const Move& move, bool small, Stream stream) {
   bool fits_grid = size_of(r.target.word) <= int64_t{UINT16_MAX} * kMoveThreads;
   if (r.grain != 16 || r.span != 1 || digits > 2 || r.pairs.size() > kPairs || !fits_grid)
     return false;
-  // A second word hides the wait for the source's index, which a store does not have.
+  // A second word hides the wait for the source's index, which a store does not have. Clearing
+  // has none either, but shares its arithmetic between two.
   bool one_word = small || (dense(move) && !move.fill);
   (!one_word ? start<2, 2> : digits <= 1 ? start<1, 1> : start<1, 2>)(move, small, stream);
   return true;

@@ -41,7 +41,7 @@ __device__ __forceinline__ void copy_grains(const Route<U>& r, Scattered from, S
   }
 }
 
-// A read cannot pass earlier writes on the host link, so the warp reads back its last byte.
+// A read cannot pass earlier writes on the host link, so the warp reads back one of its last.
 template <int U>
 __device__ __forceinline__ void await_writes(const Route<U>& r) {
   const volatile char* last = nullptr;
