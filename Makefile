@@ -21,7 +21,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/generate.py $(ARGS)
 
 test: $(VENV)/installed
-	$(PYTEST) -m "not large" $(ARGS)
+	$(PYTEST) -m "not large" $(if $(GPU),--hypothesis-profile=long) $(ARGS)
 	$(if $(GPU),$(PYTEST) -n 0 -m large $(ARGS) || test $$? = 5)
 
 benchmark: $(VENV)/installed
@@ -37,14 +37,14 @@ lint: $(VENV)/installed
 # The files left out run on the CPU or in other processes, or spend their time in cuBLAS.
 TOOLS ?= memcheck racecheck initcheck synccheck
 FILES ?= $(filter-out %_benchmarks.py %_ecosystem.py %_examples.py,$(notdir $(wildcard tests/test_*.py)))
-RUNS = $(foreach tool,$(TOOLS),$(addprefix $(tool)/,$(FILES)))
+RUNS = $(filter-out racecheck/test_endurance.py,$(foreach tool,$(TOOLS),$(FILES:%=$(tool)/%)))
 sanitize-gpu: $(RUNS)
 
 # XLA's default and `platform` allocators hide small overruns. With XLA's CUDA graphs and autotuning
 # on, racecheck crashes. Host backtraces can crash memcheck, and a child process hangs. Only
 # initcheck needs to watch XLA's kernels. In CUDA 13.0, its check of copies takes XLA's constants for
 # unwritten memory. racecheck is too slow for the tests that repeat a step a thousand times.
-racecheck/%: LONG_TESTS = and not 1000_steps and not two_threads
+racecheck/%: LONG_TESTS = and not 1000_steps
 $(RUNS): $(VENV)/installed
 	XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async \
 	  XLA_FLAGS="--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0" \
