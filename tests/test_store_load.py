@@ -76,16 +76,6 @@ def test_a_load_in_which_threads_take_several_rows(rng, name, dtype):
     check(lambda kv, cache: (cache, kv.load(cache, slots, layer=1, dtype=dtype)), [twin])
 
 
-@pytest.mark.gpu
-def test_a_long_store_of_rows_that_share_sectors(rng):
-    """From 64 rows for each multiprocessor. Its ends are the pool's first and last slots."""
-    spec, count = Spec("DSV32_656", S=3), 70 * jax.devices()[0].core_count
-    twin = random_twin(rng, spec, count // 2 | 1)
-    scattered = 501 + distinct(rng, twin.num_slots - 502, count)
-    slots = np.array([twin.num_slots - 1, *scattered, -1, 2**31 - 1, *range(1, 500), 0], np.int32)
-    check(store_then_load, [twin], slots, slots[::7], random_values(rng, spec, slots.shape))
-
-
 @pytest.mark.parametrize("layout", ["NHD", "X_PACKED"])
 @pytest.mark.parametrize("format", ["f32", "f16", "bf16", "e4m3", "e5m2", "int8/token"])
 def test_float_inputs_and_outputs_of_any_width(rng, format, layout):

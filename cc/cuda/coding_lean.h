@@ -106,15 +106,12 @@ struct LeanCoding {
                       packed};
   }
 
-  // Of a row that has a tail.
-  JAXKV_INLINE uint32_t row_bytes() const { return tail + (width - coded) * 2; }
-
   // Whole teams, with a chunk for each thread.
   uint32_t across() const { return ceil_div(width / kChunk, lanes) * lanes; }
 
   // For `across` threads to a line, which take `depth` lines each.
-  Grid grid(uint32_t parts, uint32_t across, uint32_t depth, uint32_t block_threads) const {
-    dim3 threads(across, std::max(block_threads / across, 1u));
+  Grid grid(uint32_t parts, uint32_t across, uint32_t depth) const {
+    dim3 threads(across, std::max(kCodingThreads / across, 1u));
     return {dim3(ceil_div(lines, threads.y * depth), parts), threads};
   }
 

@@ -96,8 +96,7 @@ bool dequantize_lean(const Coding& c, Stream stream) {
     constexpr int kDepth = packed.value ? 4 : 1;
     auto kernel = deep ? dequantize_lean_kernel<Out, T, packed.value, kDepth>
                        : dequantize_lean_kernel<Out, T, packed.value, 1>;
-    launch(kernel, lean->grid(c.parts, lean->across(), deep ? kDepth : 1, kCodingThreads), stream,
-           *lean);
+    launch(kernel, lean->grid(c.parts, lean->across(), deep ? kDepth : 1), stream, *lean);
   });
   return true;
 }

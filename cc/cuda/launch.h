@@ -18,9 +18,6 @@ int current_device();
 int attribute(cudaDeviceAttr name);
 inline int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
 
-// Holds a thread until the load of `value` ends, by a use that the compiler cannot drop.
-inline __device__ void await_load(uint32_t value) { __nanosleep(value & 1); }
-
 struct Grid {
   dim3 blocks, threads;
   size_t shared_bytes = 0;

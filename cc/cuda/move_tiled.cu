@@ -47,7 +47,9 @@ __device__ __forceinline__ void await_writes(const Route<U>& r) {
   const volatile char* last = nullptr;
   JAXKV_UNROLL
   for (int u = 0; u < U; ++u) last = r.writes[u] ? r.to[u] : last;
-  if (__ballot_sync(kWholeWarp, last != nullptr) >> threadIdx.x % kWarp == 1) await_load(*last);
+  if (__ballot_sync(kWholeWarp, last != nullptr) >> threadIdx.x % kWarp == 1) {
+    __nanosleep(*last & 1);  // Any use of the value makes the thread wait for it.
+  }
   __syncwarp();
 }
 

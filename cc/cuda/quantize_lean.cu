@@ -48,21 +48,11 @@ __device__ __forceinline__ Chunk<E2M1, kChunk> to_fp4(const Chunk<BF16, kChunk>&
   return {{word(0), word(4)}};
 }
 
-// A row of an odd number of 16-byte words shares a sector with the slot before or after it. Unless
-// the call writes that slot too, memory must read the sector, and does so faster if asked first.
-__device__ __forceinline__ const char* lone_sector(const LeanCoding& c, uint32_t row, uint32_t slot,
-                                                   const char* codes) {
-  const int side = reinterpret_cast<uintptr_t>(codes) % 32 ? -1 : 1;
-  const uint32_t next = min(row + side, c.lines - 1);
-  if (c.slots.at(next, next) == slot + side) return nullptr;
-  return side < 0 ? codes : codes + c.row_bytes() - 1;
-}
-
 // The first threads of a line also take half a chunk of its tail each. One warp then writes the
 // whole row, which is faster than two where rows lie at random.
 template <class In, class T, bool Packed>
 __global__ void __launch_bounds__(kCodingThreads, 6)
-    quantize_lean_kernel(const __grid_constant__ LeanCoding c, bool ragged) {
+    quantize_lean_kernel(const __grid_constant__ LeanCoding c) {
   const Line<Packed> line(c);
   if (line.index >= c.lines) return;
   const bool computed = Packed || c.computed;
@@ -82,9 +72,6 @@ __global__ void __launch_bounds__(kCodingThreads, 6)
   if (at < c.width) values = c.load<Chunk<In, kChunk>>(dense + at * (In::kBits / 8));
   if (has_tail) tail = c.load<Chunk<In, kHalf>>(dense + (c.coded + in_tail) * (In::kBits / 8));
   const Place place(c, line, layer, slot);
-  const bool asks = Packed && ragged && place.exists && threadIdx.x == 0;
-  const char* sector = asks ? lone_sector(c, line.row, slot, place.codes) : nullptr;
-  const uint32_t old = sector ? __ldcg(sector) : 0;
 
   const Recipe recipe{c.recipe.floor, c.recipe.qmax, Packed || c.recipe.power_of_two};
   if (computed) {
@@ -95,10 +82,6 @@ __global__ void __launch_bounds__(kCodingThreads, 6)
     }
   }
   if (!place.exists) return;
-  if (Packed && ragged) {
-    if (sector) await_load(old);
-    __syncwarp();
-  }
 
   const float inverse = computed ? recipe.inverse_of(scale) : 1 / scale;
   if (at < c.coded) {
@@ -120,11 +103,9 @@ bool quantize_lean(const Coding& c, Stream stream) {
   const uint32_t scaled = std::max(lean->coded, lean->num_scales * c.part[0].group.value);
   if (tail && (scaled > kWarp * kChunk || tail > kWarp * kHalf)) return false;
   const uint32_t across = tail ? kWarp : lean->across();
-  // In a short call, the wait for a lone sector costs more than it saves.
-  const bool ragged = tail && lean->row_bytes() % 32 && lean->lines > 64 * multiprocessors();
   visit_lean(c, *lean, [&](auto in, auto code, auto packed) {
     launch(quantize_lean_kernel<decltype(in), decltype(code), packed.value>,
-           lean->grid(c.parts, across, 1, kCodingThreads >> ragged), stream, *lean, ragged);
+           lean->grid(c.parts, across, 1), stream, *lean);
   });
   return true;
 }
