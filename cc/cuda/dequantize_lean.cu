@@ -81,15 +81,19 @@ __global__ void __launch_bounds__(kCodingThreads, U == 1 ? 0 : 4)
   }
 }
 
+// Where it takes four lines for each thread to have the whole call under way at once, that saves a
+// tenth of the time. Smaller and larger calls gain nothing.
+bool gains_from_depth(const LeanCoding& c) {
+  const int64_t threads = ceil_div(int64_t{c.lines} * c.across(), multiprocessors());
+  return attribute(cudaDevAttrMaxThreadsPerMultiProcessor) < threads && threads <= 4096;
+}
+
 }  // namespace
 
 bool dequantize_lean(const Coding& c, Stream stream) {
   auto lean = LeanCoding::of(c, false);
   if (!lean) return false;
-  // Where it takes four lines for each thread to have the whole call under way at once, that saves
-  // a tenth of the time. Smaller and larger calls gain nothing.
-  const int64_t threads = ceil_div(int64_t{lean->lines} * lean->across(), multiprocessors());
-  const bool deep = attribute(cudaDevAttrMaxThreadsPerMultiProcessor) < threads && threads <= 4096;
+  const bool deep = lean->packed && gains_from_depth(*lean);
   visit_lean(c, *lean, [&](auto out, auto code, auto packed) {
     using Out = decltype(out);
     using T = decltype(code);

@@ -31,7 +31,8 @@ void copy_bytes(char* target, const char* source, int64_t bytes, Stream stream) 
 void fork(const Move& move, Stream stream) {
   // Writes that outrun the link queue up in the GPU, where they hold up the step's own memory
   // traffic. So they are paced, with just enough of them under way to fill PCIe 5.
-  beside(stream, [&](Stream side) { run_tiled(move, 4, 24, move.link & kToHost, side); });
+  bool out = move.link & kToHost;
+  beside(stream, [&](Stream side) { run_tiled(move, 4, out ? 20 : 24, out, side); });
 }
 
 }  // namespace jaxkv
