@@ -40,9 +40,10 @@ def gather_heads(
 
 def _ranks(name: str, caches: Sequence[Cache]) -> Side:
     side = Side(name, caches)
-    depths = {member.spec.num_layers for member in side.members}
-    if not side.is_list or len(depths) > 1:
-        raise ValueError(f"{name} must be a list of caches with the same layers, one for each rank")
+    if not side.is_list:
+        raise ValueError(f"{name} must be a list of caches, one for each rank, got {caches}")
+    if len(set(depths := [member.spec.num_layers for member in side.members])) > 1:
+        raise ValueError(f"{name} must all have the same num_layers, got {depths}")
     return side
 
 
@@ -56,12 +57,19 @@ def _move_heads(
             f"the number of {sides[1 - whole].name} must divide the {heads} heads or be a "
             f"multiple of it, got {ranks}"
         )
+    used = range(0, ranks, max(ranks // heads, 1) if whole else 1)
+    each, counts = max(heads // ranks, 1), [x.spec.num_heads for x in sides[1 - whole].members]
+    if any(counts[rank] != each for rank in used):
+        raise ValueError(
+            f"{sides[1 - whole].name} must each have num_heads={each} to share the {heads} heads "
+            f"of {sides[whole].name}, got {counts}"
+        )
     source, target = (Side(x.name, x.members[0]) for x in sides)
     (route,) = _routes.routes(source, target, layer)
     (first,) = route.links
     links: list[Link] = []
-    for rank in range(0, ranks, max(ranks // heads, 1) if whole else 1):
-        share = first[whole]._replace(head=rank * heads // ranks, heads=max(heads // ranks, 1))
+    for rank in used:
+        share = first[whole]._replace(head=rank * heads // ranks, heads=each)
         share = share if ranks > 1 else first[whole]
         own = first[1 - whole]._replace(member=rank)
         links.append((own, share) if whole else (share, own))
