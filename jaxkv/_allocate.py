@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from jaxkv import _arguments, layouts
-from jaxkv._cache import Cache, Kind, MeshAxis, check_size, expect_cache, partition
+from jaxkv._cache import Cache, Kind, MeshAxis, check_size, expect_cache, mesh_axes, partition
 from jaxkv._spec import ArraySpec, CacheSpec
 from jaxkv.formats import Packed
 
@@ -67,8 +67,8 @@ def allocate_beside(
         sharding = array.sharding
     if not isinstance(sharding, NamedSharding):
         return _allocate(spec, num_blocks, memory, scales, sharding)
-    split = dict(zip((axis[0] for axis in cache._structure.leaves[0].axes), sharding.spec))
-    return _allocate(spec, num_blocks, memory, scales, sharding.mesh, *map(split.get, "HP"))
+    axes = mesh_axes(cache, sharding.spec)
+    return _allocate(spec, num_blocks, memory, scales, sharding.mesh, *axes)
 
 
 def expect_spec(spec: Any) -> None:

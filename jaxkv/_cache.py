@@ -105,6 +105,12 @@ def partition(array: ArraySpec, head_axis: MeshAxis, block_axis: MeshAxis) -> Pa
     return PartitionSpec(*({"H": head_axis, "P": block_axis}.get(axis[0]) for axis in array.axes))
 
 
+def mesh_axes(cache: Cache, spec: PartitionSpec) -> tuple[MeshAxis, MeshAxis]:
+    """Those that split the heads and the blocks, if `spec` is that of the cache's first array."""
+    split = dict(zip((axis[0] for axis in cache._structure.leaves[0].axes), spec))
+    return split.get("H"), split.get("P")
+
+
 def check_size(spec: CacheSpec, num_blocks: int) -> None:
     if not 0 < num_blocks * spec.block_size <= MAX_INDEX:
         raise ValueError(

@@ -25,7 +25,7 @@ def calls(trip: Trip) -> Iterator[Route]:
     for route in trip.routes:
         groups: dict[Any, list[Link]] = {}
         for link in route.links:
-            source, target = _ends(trip, link)
+            source, target = ends(trip, link)
             key = call_key(source), call_key(target), trip.limit(source)
             groups.setdefault(key, []).append(link)
         yield from (route._replace(links=links) for links in groups.values())
@@ -35,7 +35,7 @@ def run(trip: Trip, disjoint: bool = False) -> Any:
     """The new target. Every source is read before any write, unless they are `disjoint`."""
     within = trip.source is trip.target
     for route in list(calls(trip)):
-        shared = any(a.arrays[0] is b.arrays[0] for a, b in (_ends(trip, x) for x in route.links))
+        shared = any(a.arrays[0] is b.arrays[0] for a, b in (ends(trip, x) for x in route.links))
         if disjoint or not shared:
             _in_one_pass(trip, route, within)
             continue
@@ -62,14 +62,14 @@ def write(trip: Trip, route: Route, rows: list[jax.Array], dst: jax.Array, **opt
 
 def destinations(trip: Trip, route: Route) -> jax.Array:
     """The trip's, with -1 where `read` finds no source."""
-    source, layer = _ends(trip, route.links[0])[0], route.layers[0]
+    source, layer = ends(trip, route.links[0])[0], route.layers[0]
     found = (trip.src >= 0) & (trip.src < trip.limit(source))
     if layer is not None:
         found &= (layer >= 0) & (layer < (source.spec.num_layers or 1))
     return jnp.where(found, trip.dst, -1)
 
 
-def _ends(trip: Trip, link: Link) -> tuple[Cache, Cache]:
+def ends(trip: Trip, link: Link) -> tuple[Cache, Cache]:
     return trip.source.members[link[0].member], trip.target.members[link[1].member]
 
 

@@ -13,8 +13,9 @@ from jax.lax import optimization_barrier
 
 from jaxkv import _checks, _copying, _execute
 from jaxkv._arguments import Indices
-from jaxkv._routes import Caches, Layers, Route, Side, Target, Trip, trip
-from jaxkv._sharding import ByHead
+from jaxkv._cache import Cache, mesh_axes
+from jaxkv._routes import Caches, Layers, Route, Side, Target, Trip, checked, trip
+from jaxkv._sharding import ByHead, mesh_of
 
 Host = TypeVar("Host", bound=Caches)
 Out = TypeVar("Out")
@@ -36,9 +37,11 @@ def with_transfers(
         cache, out = step(cache, *args)
         cache = transfer_blocks(host, cache, *restore, layer=layer)
 
-    It uses device scratch the size of the blocks moved. Outside `jit`, nothing overlaps.
+    It uses device scratch the size of the blocks moved. Nothing overlaps outside `jit`, or with
+    Auto mesh axes.
 
     Args:
+        step: As under `jit`, it must return what it changes in its arguments.
         offload: `(src_blocks, dst_blocks)`, from `cache` to `host`.
         restore: `(src_blocks, dst_blocks)`, from `host` to `cache`.
     """
@@ -60,12 +63,13 @@ def with_transfers(
         return traced
 
     # A fork and its join must be in one program, also under a `vmap` or `shard_map` without `jit`.
-    traced = jax.jit(run, inline=True)() if overlap else run()
+    traced = jax.jit(run)() if overlap else run()
     return rebuild(traced)
 
 
 def _trip(name: str, source: Side, target: Side, blocks: Blocks, layer: Layers) -> Trip:
-    blocks = ([], []) if blocks is None else blocks
+    if blocks is None:  # `layer` need not suit a direction in which nothing moves.
+        return checked(source, target, [], [], blocks=True, found=[])
     if not isinstance(blocks, tuple | list) or len(blocks) != 2:
         raise TypeError(f"{name} must be a pair (src_blocks, dst_blocks), got {blocks!r}")
     return trip(source, target, *blocks, blocks=True, layer=layer)
@@ -85,19 +89,26 @@ def _step(step: Callable[..., Any], near: Side, args: tuple[Any, ...]) -> Any:
 
 def _overlapped(step: Callable[[Any], Any], args: Any, outward: Trip, inward: Trip) -> Any:
     near, far = outward.source, outward.target
-    leaving = [
-        (
-            _settled(route),
-            _execute.read(outward, route),
-            _own(_execute.destinations(outward, route)),
-        )
-        for route in _execute.calls(outward)
-    ]
-    arriving = list(map(_settled, _execute.calls(inward)))
-    inward = inward._replace(src=_own(inward.src)) if arriving else inward
+    layers = [route.layers for route in outward.routes + inward.routes]
+    operands = near.members, far.members, outward.src, outward.dst, inward.src, inward.dst, layers
+    mesh = mesh_of([jax.typeof(x) for x in jax.tree.leaves(operands)])
+    background = not mesh or _never_resharded(mesh, outward, inward)
+
+    # Indices alone would not tell `_own` of the mesh.
+    with jax.sharding.use_abstract_mesh(mesh or jax.sharding.get_abstract_mesh()):
+        leaving = [
+            (
+                _settled(route),
+                _execute.read(outward, route),
+                _own(_execute.destinations(outward, route)),
+            )
+            for route in _execute.calls(outward)
+        ]
+        arriving = list(map(_settled, _execute.calls(inward)))
+        inward = inward._replace(src=_own(inward.src)) if arriving else inward
     for route, rows, dst in leaving:
-        _execute.write(outward, route, rows, dst, background=True)
-    received = [_execute.read(inward, route, background=True) for route in arriving]
+        _execute.write(outward, route, rows, dst, background=background)
+    received = [_execute.read(inward, route, background=background) for route in arriving]
 
     near.members, args, far.members, received = _barrier(near.members, args, far.members, received)
     out = step(args)
@@ -107,15 +118,28 @@ def _overlapped(step: Callable[[Any], Any], args: Any, outward: Trip, inward: Tr
     # a join is dead code only if its fork is.
     for route, rows, dst in leaving:
         caches = far.take(route.pieces(1))[0]
-        far.put(route.pieces(1), _copying.join(caches, (ByHead(rows), dst, route.layers)))
+        far.put(route.pieces(1), _copying.join(caches, (ByHead(rows), dst, route.layers[1])))
     for at, route in enumerate(arriving):
-        kept = far.take(route.pieces(0))[0], inward.src, route.layers
+        kept = far.take(route.pieces(0))[0], inward.src, route.layers[0]
         received[at] = _copying.join(ByHead(received[at]), kept)
 
     near.members, out, far.members, received = _barrier(near.members, out, far.members, received)
     for route, rows in zip(arriving, received):
         _execute.write(inward, route, rows, _execute.destinations(inward, route))
     return out
+
+
+def _never_resharded(mesh: Any, *trips: Trip) -> bool:
+    """Whether a fork's buffers are sure to reach its join. If XLA resharded one in between, it
+    would read rows that are still on their way, or reuse the buffer under the move.
+    """
+
+    def alike(*caches: Cache) -> bool:
+        return len({mesh_axes(x, jax.typeof(x.arrays[0]).sharding.spec) for x in caches}) == 1
+
+    return bool(mesh.explicit_axes) and all(
+        alike(*_execute.ends(x, link)) for x in trips for route in x.routes for link in route.links
+    )
 
 
 def _own(indices: jax.Array) -> jax.Array:
@@ -130,7 +154,13 @@ def _settled(route: Route) -> Route:
 def _barrier(*trees: Any) -> Any:
     """Nothing that uses one of the results starts before all the traced arguments are ready."""
     traced, rebuild = _split(trees)
-    return rebuild(optimization_barrier(traced))
+    # Inside `shard_map`, JAX 0.10's barrier marks a replicated value as varying, so it goes around.
+    return rebuild(
+        [
+            new if jax.typeof(new).manual_axis_type == jax.typeof(old).manual_axis_type else old
+            for old, new in zip(traced, optimization_barrier(traced))
+        ]
+    )
 
 
 def _split(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:

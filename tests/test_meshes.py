@@ -1,7 +1,6 @@
 """Sharded caches give the same bytes, with no collective and no copy."""
 
 import functools
-import re
 
 import jax
 import numpy as np
@@ -18,33 +17,18 @@ from helpers import (
     random_values,
     wild,
 )
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from mesh_helpers import COLLECTIVES, make_mesh, sharded
 from reference import LAYOUTS, Spec, Twin
 
 import jaxkv
 from jaxkv.testing import assert_in_place
 
-COLLECTIVES = re.compile(r"all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
 MODES = ["shard_map", "Explicit", "Auto"]
 FORMATS = ["bf16", "int8/token", "e4m3/head", "e4m3/block", "e5m2/tensor"]
 BASE = Spec(L=2, S=16, H=8, D=16)
 HEADS = P(None, "model")
-
-
-def make_mesh(mode="Auto", shape=(1, 4), backend="cpu"):
-    devices = np.array(jax.devices(backend)[: np.prod(shape)]).reshape(shape)
-    kind = AxisType.Explicit if mode == "Explicit" else AxisType.Auto
-    return Mesh(devices, ("data", "model"), axis_types=(kind, kind))
-
-
-def sharded(twin, mesh, memory="device", **axes):
-    """A cache with the twin's bytes, split as `allocate` splits it."""
-    spec, axes = library_spec(twin.spec), axes or {"head_axis": "model"}
-    empty = jaxkv.allocate(spec, twin.num_blocks, memory=memory, mesh=mesh, **axes)
-    leaves, structure = jax.tree.flatten(empty)
-    arrays = twin.arrays() + twin.scale_arrays()
-    return structure.unflatten(jax.device_put(arrays, [leaf.sharding for leaf in leaves]))
 
 
 def check_sharded(program, mode, twins, values, memories=None, mesh=None, in_place=True):
@@ -124,6 +108,20 @@ def test_transfers_with_a_host_pool(rng, backend, format, mode):
     check_sharded(program, mode, twins, values, MEMORIES, mesh, jax.__version_info__ >= (0, 11))
 
 
+def test_a_step_s_replicated_values_stay_replicated(rng):
+    mesh, twins = make_mesh(), [random_twin(rng, BASE, 3) for _ in MEMORIES]
+    caches = [sharded(twin, mesh, memory) for twin, memory in zip(twins, MEMORIES, strict=True)]
+
+    def step(cache, x):
+        return cache, x + jax.lax.psum(jax.lax.axis_index("model"), "model")
+
+    spec = [jaxkv.partition_specs(cache, head_axis="model") for cache in caches]
+    program = functools.partial(jaxkv.with_transfers, step, offload=([0], [1]))
+    program = jax.shard_map(program, mesh=mesh, in_specs=(*spec, P()), out_specs=(*spec, P()))
+    result = jax.jit(program)(*caches, np.int32(10))
+    assert_same(result, (twins[0], reference.transfer_blocks(*twins, [0], [1]), np.int32(16)))
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_list_of_layers_to_a_stacked_pool(rng, mode):
     def program(kv, caches, _):
@@ -132,6 +130,25 @@ def test_a_list_of_layers_to_a_stacked_pool(rng, mode):
 
     specs = [BASE.but(L=None), BASE.but(L=None), BASE.but(layout="HND")]
     check_sharded(program, mode, [random_twin(rng, spec, 3) for spec in specs], ())
+
+
+def test_inside_shard_map_ranks_share_each_device_s_own_heads(rng):
+    mesh, twin = make_mesh(shape=(1, 2)), random_twin(rng, BASE, 3)
+    ranks = [random_twin(rng, BASE.but(H=4), 3) for _ in range(2)]
+    cache, *parts = (sharded(x, mesh) for x in (twin, *ranks))
+
+    def program(cache, parts):
+        parts = jaxkv.scatter_heads(cache, parts, [2], [0])
+        return jaxkv.gather_heads(parts, cache, [0], [1]), parts
+
+    spec = jaxkv.partition_specs(cache, head_axis="model")
+    specs = spec, [spec, spec]
+    program = jax.jit(jax.shard_map(program, mesh=mesh, in_specs=specs, out_specs=specs))
+    assert not COLLECTIVES.search(program.lower(cache, parts).compile().as_text())
+    for rank, heads in zip(ranks, ([0, 1, 4, 5], [2, 3, 6, 7]), strict=True):
+        for source, target in zip(twin.moving, rank.moving, strict=True):
+            target[:, 0] = source[:, 2][:, :, heads]
+    assert_same(program(cache, parts), (reference.copy_blocks(twin, [2], [1]), ranks))
 
 
 @pytest.mark.parametrize("mode", MODES[1:])

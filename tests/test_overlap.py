@@ -82,6 +82,17 @@ def test_one_layer(rng, layer):
     check(serve, pools(rng), *request(rng), layer, memories=MEMORIES)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(("direction", "layer"), [("offload", (0, 4)), ("restore", (4, 0))])
+def test_a_pair_of_layers_need_only_suit_the_direction_that_moves(rng, direction, layer, traced):
+    def program(kv, cache, host, numbers):
+        moves = {direction: ([1, 2], [3, 0]), "layer": numbers if traced else layer}
+        return kv.with_transfers(lambda c: (c, None), cache, host, **moves)
+
+    twins = [random_twin(rng, SPEC, 6), random_twin(rng, SPEC.but(L=5), 6)]
+    check(program, twins, layer, memories=MEMORIES)
+
+
 def test_eagerly(rng):
     check(serve, pools(rng), *request(rng), memories=MEMORIES, jit=False)
 
@@ -127,6 +138,18 @@ def test_under_vmap(rng):
     result = jax.jit(jax.vmap(functools.partial(serve, jaxkv)))(*caches, *stacked(requests))
     for row, (pair, arguments) in enumerate(zip(twins, requests, strict=True)):
         assert_same(row_of(result, row), serve(reference, *pair, *arguments))
+
+
+def test_vmap_over_the_layer_that_one_pool_restores(rng):
+    def restore(kv, host, cache, layer):
+        moves = {"restore": ([1, 2], [3, 0]), "layer": (0, layer)}
+        return kv.with_transfers(lambda c: (c, None), cache, host, **moves)[0]
+
+    twins, (host, parked) = [pools(rng)[0] for _ in range(2)], make(rng, SPEC, 6, "pinned_host")
+    program = jax.jit(jax.vmap(functools.partial(restore, jaxkv), (None, 0, 0)))
+    result = program(host, stacked(list(map(to_cache, twins))), np.arange(2))
+    for row, twin in enumerate(twins):
+        assert_same(row_of(result, row), restore(reference, parked, twin, row))
 
 
 def test_one_call_inside_another(rng):

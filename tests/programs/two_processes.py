@@ -46,5 +46,13 @@ pool[[1, 5]] = rows
 shards = cache.arrays[0].addressable_shards
 for shard in shards:
     np.testing.assert_array_equal(shard.data, pool[shard.index])
+
+# The same devices as two replicas of two, so that each process needs heads that the other holds.
+pairs = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+specs = jaxkv.partition_specs(cache, head_axis="model")
+resharded = jax.device_put(cache, jax.tree.map(lambda x: NamedSharding(pairs, x), specs))
+for shard in resharded.arrays[0].addressable_shards:
+    assert shard.data.shape[2] == 4
+    np.testing.assert_array_equal(shard.data, pool[shard.index])
 print("first heads", *(shard.index[2].start for shard in shards))
 jax.distributed.shutdown()

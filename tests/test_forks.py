@@ -1,0 +1,128 @@
+"""Nothing touches a background move's buffers between its fork and its join.
+
+The CPU back end finishes a move at its fork, so its bytes cannot show such a fault. These tests
+read the compiled program too.
+"""
+
+import contextlib
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+import reference
+from helpers import MEMORIES, assert_same, needs_barriers, random_twin, random_values, to_cache
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from mesh_helpers import COLLECTIVES, make_mesh, sharded
+from reference import Spec
+
+import jaxkv
+
+SPEC = Spec("int8/token", L=2, H=8)
+SLOTS = np.arange(2, 10)
+INSTRUCTION = re.compile(r"(%\S+) = .+? ([a-z][\w-]*)\((.*?)\)(.*)")
+
+
+def calls_in(text):
+    """`(name, operation, operands, attributes)` in order, with views traced to their buffers."""
+    buffers = {}
+    for name, operation, operands, rest in INSTRUCTION.findall(text):
+        operands = [buffers.get(x, (x, 0)) for x in re.findall(r"%[\w.-]+", operands)]
+        if operation == "bitcast":
+            buffers[name] = operands[0]
+        elif operation == "get-tuple-element":
+            buffers[name] = operands[0][0], int(re.search(r"index=(\d+)", rest)[1])
+        else:
+            target = re.search(r'custom_call_target="(\w+)"', rest)
+            yield name, target[1] if target else operation, operands, rest
+
+
+def count_safe_forks(text):
+    """Forks share one stream, so they may follow one another, and any join waits for them all."""
+    calls = list(calls_in(text))
+    forks = [at for at, call in enumerate(calls) if call[1] == "jaxkv_fork"]
+    for at in forks:
+        (name, _, operands, attributes), *later = calls[at:]
+        joins = [call for call in later if call[1] == "jaxkv_join"]
+        readers = {x[1] for x in later[: later.index(joins[0])] if name in dict(x[2])}
+        assert readers <= {"jaxkv_fork"}, f"{readers} read {name} before a join"
+        read = operands[int(re.search(r"in_place = (\d+)", attributes)[1]) :]
+        held = {buffer for join in joins for buffer in join[2]}
+        assert set(read) <= held, f"XLA may reuse an operand of {name}"
+    return len(forks)
+
+
+def serve(kv, cache, host, values, *, moves, layer=None):
+    def step(cache):
+        return kv.store(cache, SLOTS, *values, layer=0), None
+
+    blocks = {"offload": ([0, 1], [3, 4]), "restore": ([2, 5], [1, 3])}
+    return kv.with_transfers(step, cache, host, layer=layer, **{x: blocks[x] for x in moves})[:2]
+
+
+def run(rng, place, place_values=lambda values: values, **options):
+    """Checks the bytes, and gives the compiled text."""
+    twins, values = [random_twin(rng, SPEC, 6) for _ in MEMORIES], random_values(rng, SPEC, (8,))
+    arguments = *map(place, twins, MEMORIES), place_values(values)
+    program = jax.jit(functools.partial(serve, jaxkv, **options), donate_argnums=(0, 1))
+    compiled = program.lower(*arguments).compile()
+    assert_same(compiled(*arguments), serve(reference, *twins, values, **options))
+    return compiled.as_text()
+
+
+def split_over(mesh):
+    return lambda twin, memory: sharded(twin, mesh, memory)
+
+
+each_direction = pytest.mark.parametrize(
+    "moves", [("offload",), ("restore",), ("offload", "restore")], ids="+".join
+)
+
+
+@needs_barriers
+@each_direction
+@pytest.mark.parametrize("layer", [None, 1])
+def test_on_one_device(rng, moves, layer):
+    assert count_safe_forks(run(rng, to_cache, moves=moves, layer=layer)) == len(moves)
+
+
+@pytest.mark.parametrize("mesh_is_set", [False, True])
+@pytest.mark.parametrize(("mode", "forks"), [("Explicit", 2), ("Auto", 0)])
+def test_on_a_mesh(rng, mode, forks, mesh_is_set):
+    mesh = make_mesh(mode)
+    with jax.set_mesh(mesh) if mesh_is_set else contextlib.nullcontext():
+        text = run(rng, split_over(mesh), moves=("offload", "restore"), layer=1)
+    assert not COLLECTIVES.search(text)
+    assert text.count('"jaxkv_fork"') == forks
+    if jax.__version_info__ >= (0, 11):
+        assert count_safe_forks(text) == forks
+
+
+@each_direction
+@pytest.mark.parametrize("mode", ["Explicit", "Auto"])
+def test_a_host_pool_that_is_split_differently(rng, mode, moves):
+    mesh = make_mesh(mode)
+
+    def place(twin, memory):
+        return sharded(twin, mesh, memory, head_axis="model" if memory == "device" else None)
+
+    with jax.set_mesh(mesh):
+        assert count_safe_forks(run(rng, place, moves=moves)) == 0
+
+
+def test_values_that_auto_axes_split_more_finely_than_the_caches(rng):
+    mesh = make_mesh("Auto", (2, 4))
+    finely = NamedSharding(mesh, P(None, ("model", "data")))
+    with jax.set_mesh(mesh):
+        text = run(rng, split_over(mesh), lambda x: jax.device_put(x, finely), moves=("restore",))
+    assert count_safe_forks(text) == 0
+
+
+def test_a_fork_and_its_join_are_one_equation(rng):
+    """Without `jit`, `checkify` and `jax.checkpoint` run each equation as a program of its own."""
+    caches = [to_cache(random_twin(rng, SPEC, 6), memory) for memory in MEMORIES]
+    program = functools.partial(serve, jaxkv, moves=("offload", "restore"))
+    equations = jax.make_jaxpr(program)(*caches, random_values(rng, SPEC, (8,))).eqns
+    assert [x.primitive.name for x in equations] == ["jit"]
