@@ -19,6 +19,7 @@ from mesh_helpers import COLLECTIVES, make_mesh, sharded
 from reference import Spec
 
 import jaxkv
+from jaxkv import _copying
 
 SPEC = Spec("int8/token", L=2, H=8)
 SLOTS = np.arange(2, 10)
@@ -32,8 +33,11 @@ def calls_in(text):
         operands = [buffers.get(x, (x, 0)) for x in re.findall(r"%[\w.-]+", operands)]
         if operation == "bitcast":
             buffers[name] = operands[0]
+        elif operation == "tuple":  # What is left of a barrier on a GPU.
+            buffers |= {(name, at): buffer for at, buffer in enumerate(operands)}
         elif operation == "get-tuple-element":
-            buffers[name] = operands[0][0], int(re.search(r"index=(\d+)", rest)[1])
+            element = operands[0][0], int(re.search(r"index=(\d+)", rest)[1])
+            buffers[name] = buffers.get(element, element)
         else:
             target = re.search(r'custom_call_target="(\w+)"', rest)
             yield name, target[1] if target else operation, operands, rest
@@ -79,6 +83,20 @@ def split_over(mesh):
 each_direction = pytest.mark.parametrize(
     "moves", [("offload",), ("restore",), ("offload", "restore")], ids="+".join
 )
+
+
+@pytest.mark.parametrize("fault", ["before a join", "may reuse"])
+def test_the_check_finds_a_planted_fault(rng, fault):
+    def program(cache, ids):
+        rows = _copying.gather([cache], ids, None, blocks=True, background=True)
+        if fault == "may reuse":
+            return _copying.join(rows, ())
+        return _copying.join([-x for x in rows], (cache, ids))
+
+    cache = to_cache(random_twin(rng, SPEC, 6))
+    text = jax.jit(program).lower(cache, np.arange(2, dtype=np.int32)).compile().as_text()
+    with pytest.raises(AssertionError, match=fault):
+        count_safe_forks(text)
 
 
 @needs_barriers
