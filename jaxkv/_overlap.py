@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax.lax import optimization_barrier
 
 from jaxkv import _checks, _copying, _execute
 from jaxkv._arguments import Indices
+from jaxkv._barrier import barrier, split
 from jaxkv._cache import Cache, mesh_axes
 from jaxkv._routes import Caches, Layers, Route, Side, Target, Trip, checked, trip
 from jaxkv._sharding import ByHead, mesh_of
@@ -59,7 +59,7 @@ def with_transfers(
             _execute.run(outward)
             out = _step(step, near, args)
             _execute.run(inward)
-        traced, rebuild = _split((near.result(), far.result(), out))
+        traced, rebuild = split((near.result(), far.result(), out))
         return traced
 
     # A fork and its join must be in one program, also under a `vmap` or `shard_map` without `jit`.
@@ -94,6 +94,9 @@ def _overlapped(step: Callable[[Any], Any], args: Any, outward: Trip, inward: Tr
     mesh = mesh_of([jax.typeof(x) for x in jax.tree.leaves(operands)])
     background = not mesh or _never_resharded(mesh, outward, inward)
 
+    # Differentiating a `scan` moves whatever is the same in each round out of the loop, forks too.
+    near.members, args, src = barrier(near.members, args, inward.src)
+
     # Indices alone would not tell `_own` of the mesh.
     with jax.sharding.use_abstract_mesh(mesh or jax.sharding.get_abstract_mesh()):
         leaving = [
@@ -105,17 +108,18 @@ def _overlapped(step: Callable[[Any], Any], args: Any, outward: Trip, inward: Tr
             for route in _execute.calls(outward)
         ]
         arriving = list(map(_settled, _execute.calls(inward)))
-        inward = inward._replace(src=_own(inward.src)) if arriving else inward
+        inward = inward._replace(src=_own(src)) if arriving else inward
     for route, rows, dst in leaving:
         _execute.write(outward, route, rows, dst, background=background)
     received = [_execute.read(inward, route, background=background) for route in arriving]
 
-    near.members, args, far.members, received = _barrier(near.members, args, far.members, received)
+    # A step with effects, or one that `jax.checkpoint` repeats, can be live when no join is.
+    forked = far.members, received
+    near.members, args, far.members, received = barrier(near.members, args, loose=forked)
     out = step(args)
-    near.members, out, far.members, received = _barrier(near.members, out, far.members, received)
+    near.members, out, far.members, received = barrier(near.members, out, far.members, received)
 
-    # Each join holds its fork's buffers. A restore's join reads what an offload's join returns, so
-    # a join is dead code only if its fork is.
+    # Each join holds its fork's buffers. The barrier after them keeps all of them, or none.
     for route, rows, dst in leaving:
         caches = far.take(route.pieces(1))[0]
         far.put(route.pieces(1), _copying.join(caches, (ByHead(rows), dst, route.layers[1])))
@@ -123,7 +127,7 @@ def _overlapped(step: Callable[[Any], Any], args: Any, outward: Trip, inward: Tr
         kept = far.take(route.pieces(0))[0], inward.src, route.layers[0]
         received[at] = _copying.join(ByHead(received[at]), kept)
 
-    near.members, out, far.members, received = _barrier(near.members, out, far.members, received)
+    near.members, out, far.members, received = barrier(near.members, out, far.members, received)
     for route, rows in zip(arriving, received):
         _execute.write(inward, route, rows, _execute.destinations(inward, route))
     return out
@@ -149,28 +153,3 @@ def _own(indices: jax.Array) -> jax.Array:
 
 def _settled(route: Route) -> Route:
     return route._replace(layers=jax.tree.map(_own, route.layers))
-
-
-def _barrier(*trees: Any) -> Any:
-    """Nothing that uses one of the results starts before all the traced arguments are ready."""
-    traced, rebuild = _split(trees)
-    # Inside `shard_map`, JAX 0.10's barrier marks a replicated value as varying, so it goes around.
-    return rebuild(
-        [
-            new if jax.typeof(new).manual_axis_type == jax.typeof(old).manual_axis_type else old
-            for old, new in zip(traced, optimization_barrier(traced))
-        ]
-    )
-
-
-def _split(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """The traced leaves, and a function that puts others in their places. Python values stay."""
-    leaves, structure = jax.tree.flatten(tree)
-    places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
-    kept = {at: leaf for at, leaf in enumerate(leaves) if not isinstance(leaf, jax.core.Tracer)}
-
-    def rebuild(others: list[Any]) -> Any:  # It may outlive the trace, so it holds no tracer.
-        new = kept | dict(zip(places, others, strict=True))
-        return jax.tree.unflatten(structure, [new[at] for at in range(len(new))])
-
-    return [leaves[at] for at in places], rebuild

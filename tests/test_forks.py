@@ -9,6 +9,7 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
@@ -136,6 +137,65 @@ def test_values_that_auto_axes_split_more_finely_than_the_caches(rng):
     with jax.set_mesh(mesh):
         text = run(rng, split_over(mesh), lambda x: jax.device_put(x, finely), moves=("restore",))
     assert count_safe_forks(text) == 0
+
+
+def transfer_beside(step, cache, host, *args, moves):
+    return jaxkv.with_transfers(step, cache, host, *args, **{x: ([0, 1], [3, 4]) for x in moves})
+
+
+def weigh(cache, weight):
+    keys, _ = jaxkv.load(cache, SLOTS, layer=0, dtype=jnp.float32)
+    return cache, jnp.sin(jnp.nan_to_num(keys).clip(-1, 1) * weight).sum()
+
+
+def compile_with_pools(rng, program, *args):
+    caches = [to_cache(random_twin(rng, SPEC, 6), memory) for memory in MEMORIES]
+    return jax.jit(program).lower(*caches, *args).compile(), caches
+
+
+@each_direction
+def test_a_step_with_an_effect_keeps_no_fork_whose_results_are_dropped(rng, moves):
+    seen = []
+
+    def step(cache, x):
+        jax.debug.callback(seen.append, x)
+        return cache, None
+
+    def program(cache, host, x):
+        transfer_beside(step, cache, host, x, moves=moves)
+
+    compiled, caches = compile_with_pools(rng, program, 7)
+    compiled(*caches, 7)
+    jax.effects_barrier()
+    assert seen == [7]
+    assert "jaxkv_fork" not in compiled.as_text()
+
+
+@needs_barriers
+@each_direction
+def test_the_backward_pass_of_a_checkpoint_repeats_no_fork(rng, moves):
+    @jax.checkpoint
+    def loss(cache, host, weight):
+        return transfer_beside(weigh, cache, host, weight, moves=moves)[2]
+
+    compiled, caches = compile_with_pools(rng, jax.value_and_grad(loss, 2), 0.5)
+    assert count_safe_forks(compiled.as_text()) == len(moves)
+    expected = jax.value_and_grad(lambda weight: weigh(caches[0], weight)[1])(0.5)
+    np.testing.assert_allclose(compiled(*caches, 0.5), expected, rtol=1e-4)
+
+
+@needs_barriers
+def test_differentiating_a_scan_leaves_a_constant_restore_in_the_loop(rng):
+    def loss(cache, host, weights):
+        def body(cache, weight):
+            return transfer_beside(weigh, cache, host, weight, moves=["restore"])[::2]
+
+        return jax.lax.scan(body, cache, weights)[1].sum()
+
+    compiled, _ = compile_with_pools(rng, jax.value_and_grad(loss, 2), np.ones(3, np.float32))
+    (loop,) = (x for x in compiled.as_text().split("\n\n") if '"jaxkv_fork"' in x)
+    assert not loop.startswith("ENTRY")
+    assert count_safe_forks(loop) == 1
 
 
 def test_a_fork_and_its_join_are_one_equation(rng):

@@ -209,3 +209,20 @@ def test_python_values_in_the_result_stay_python_values(rng):
         return out == ("a", 3)
 
     assert program(*map(to_cache, pools(rng), MEMORIES))
+
+
+def test_tokens_keys_and_references_pass_through(rng):
+    def step(cache, token, key, total):
+        total[...] += 5
+        return cache, (token, jax.random.fold_in(key, 1))
+
+    @jax.jit
+    def program(cache, host, key):
+        args = jax.lax.create_token(), key, jax.new_ref(jnp.int32(2))
+        cache, host, (_, key) = jaxkv.with_transfers(step, cache, host, *args, offload=([0], [1]))
+        return host, jax.random.key_data(key), args[2][...]
+
+    twins, key = pools(rng), jax.random.key(0)
+    result = program(*map(to_cache, twins, MEMORIES), key)
+    folded = np.asarray(jax.random.key_data(jax.random.fold_in(key, 1)))
+    assert_same(result, (reference.transfer_blocks(*twins, [0], [1]), folded, np.int32(7)))
