@@ -1,7 +1,7 @@
-"""An optimization barrier that keeps each value's type, and need not keep dead code alive.
+"""An optimization barrier that orders work for XLA, but joins no values in JAX's eyes.
 
-`jax.lax.optimization_barrier` keeps all its operands if one result is used, and inside `shard_map`
-JAX 0.10 marks all its results as varying.
+Each result of `jax.lax.optimization_barrier` depends on every operand. JAX then keeps a fork whose
+join is dead code, or moves a fork out of a loop and leaves its join inside.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,21 +13,19 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 
-def barrier(*trees: Any, loose: Any = ()) -> Any:
-    """`(*trees, *loose)`. Nothing that uses a result starts before all traced arguments are ready.
-
-    If any result is used, all of `trees` is computed. A leaf of `loose` is computed only if its own
-    result is used.
-    """
-    traced, rebuild = split((*trees, *loose))
-    return rebuild(_barrier.bind(*traced, held=len(split(trees)[0])))
+def barrier(*trees: Any) -> Any:
+    """Nothing that uses one of the resulting arrays starts before all the used ones are ready."""
+    arrays, rebuild = split(trees, _is_plain)
+    return rebuild(_barrier.bind(*arrays))
 
 
-def split(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    """The traced values, and a function that puts others in their places. Other leaves stay."""
+def split(
+    tree: Any, wanted: Callable[[Any], bool] = lambda _: True
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The wanted traced leaves, and a function that puts others in their places. The rest stay."""
     leaves, structure = jax.tree.flatten(tree)
-    places = [at for at, leaf in enumerate(leaves) if _is_traced(leaf)]
-    kept = {at: leaf for at, leaf in enumerate(leaves) if not _is_traced(leaf)}
+    places = [at for at, x in enumerate(leaves) if isinstance(x, jax.core.Tracer) and wanted(x)]
+    kept = {at: leaves[at] for at in set(range(len(leaves))).difference(places)}
 
     def rebuild(others: Sequence[Any]) -> Any:  # It may outlive their trace, so it holds none.
         new = kept | dict(zip(places, others, strict=True))
@@ -36,26 +34,34 @@ def split(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     return [leaves[at] for at in places], rebuild
 
 
-def _is_traced(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer) and not isinstance(jax.typeof(x), jax.ref.AbstractRef)
+def _is_plain(x: Any) -> bool:
+    """False for references, tokens, random keys and values that JAX lowers to other arrays."""
+    aval = jax.typeof(x)
+    is_array = isinstance(aval, jax.core.ShapedArray) and not aval.is_high
+    return is_array and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
 
 
 def _drop_unused(used: list[bool], *context: Any) -> tuple[list[bool], Any]:
     eqn = context[-1]  # JAX 0.12 passes one argument more than 0.11, before it.
-    if not any(used):
-        return used, None
-    kept = [is_used or at < eqn.params["held"] for at, is_used in enumerate(used)]
-    invars, outvars = (list(compress(x, kept)) for x in (eqn.invars, eqn.outvars))
-    return kept, eqn.replace(invars=invars, outvars=outvars)
+    invars, outvars = (list(compress(x, used)) for x in (eqn.invars, eqn.outvars))
+    return used, eqn.replace(invars=invars, outvars=outvars) if invars else None
+
+
+def _keep_known_apart(trace: Any, *values: Any) -> list[Any]:
+    """One barrier for what partial evaluation computes now, and one for what it leaves."""
+    results: dict[int, Any] = {}
+    for known in (True, False):
+        if half := {at: x for at, x in enumerate(values) if x.is_known() == known}:
+            results |= zip(half, trace.default_process_primitive(_barrier, [*half.values()], {}))
+    return [results[at] for at in range(len(values))]
 
 
 _barrier = Primitive("jaxkv_barrier")
 _barrier.multiple_results = True
-_barrier.def_impl(lambda *values, held: values)
-_barrier.def_abstract_eval(lambda *avals, held: avals)
-mlir.register_lowering(
-    _barrier, mlir.lower_fun(lambda *values, held: jax.lax.optimization_barrier(values))
-)
-batching.primitive_batchers[_barrier] = lambda xs, axes, held: (_barrier.bind(*xs, held=held), axes)
-ad.primitive_jvps[_barrier] = lambda xs, dxs, held: (_barrier.bind(*xs, held=held), dxs)
+_barrier.def_impl(lambda *values: values)
+_barrier.def_abstract_eval(lambda *avals: avals)
+mlir.register_lowering(_barrier, mlir.lower_fun(lambda *xs: jax.lax.optimization_barrier(xs)))
+batching.primitive_batchers[_barrier] = lambda values, axes: (_barrier.bind(*values), axes)
+ad.primitive_jvps[_barrier] = lambda values, tangents: (_barrier.bind(*values), tangents)
 partial_eval.dce_rules[_barrier] = _drop_unused
+partial_eval.custom_partial_eval_rules[_barrier] = _keep_known_apart

@@ -94,9 +94,6 @@ def _overlapped(step: Callable[[Any], Any], args: Any, outward: Trip, inward: Tr
     mesh = mesh_of([jax.typeof(x) for x in jax.tree.leaves(operands)])
     background = not mesh or _never_resharded(mesh, outward, inward)
 
-    # Differentiating a `scan` moves whatever is the same in each round out of the loop, forks too.
-    near.members, args, src = barrier(near.members, args, inward.src)
-
     # Indices alone would not tell `_own` of the mesh.
     with jax.sharding.use_abstract_mesh(mesh or jax.sharding.get_abstract_mesh()):
         leaving = [
@@ -108,21 +105,22 @@ def _overlapped(step: Callable[[Any], Any], args: Any, outward: Trip, inward: Tr
             for route in _execute.calls(outward)
         ]
         arriving = list(map(_settled, _execute.calls(inward)))
-        inward = inward._replace(src=_own(src)) if arriving else inward
+        inward = inward._replace(src=_own(inward.src)) if arriving else inward
     for route, rows, dst in leaving:
         _execute.write(outward, route, rows, dst, background=background)
     received = [_execute.read(inward, route, background=background) for route in arriving]
 
-    # A step with effects, or one that `jax.checkpoint` repeats, can be live when no join is.
-    forked = far.members, received
-    near.members, args, far.members, received = barrier(near.members, args, loose=forked)
+    near.members, args, far.members, received = barrier(near.members, args, far.members, received)
     out = step(args)
     near.members, out, far.members, received = barrier(near.members, out, far.members, received)
 
-    # Each join holds its fork's buffers. The barrier after them keeps all of them, or none.
+    # Each join holds its fork's buffers. A restore's join reads what an offload's join returns, so
+    # a join is dead code only if its fork is.
     for route, rows, dst in leaving:
         caches = far.take(route.pieces(1))[0]
         far.put(route.pieces(1), _copying.join(caches, (ByHead(rows), dst, route.layers[1])))
+    if len(leaving) > 1:  # They may share a pool. JAX's barrier keeps all their joins, or none.
+        far.members = jax.lax.optimization_barrier(far.members)
     for at, route in enumerate(arriving):
         kept = far.take(route.pieces(0))[0], inward.src, route.layers[0]
         received[at] = _copying.join(ByHead(received[at]), kept)

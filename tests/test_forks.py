@@ -104,7 +104,12 @@ def test_the_check_finds_a_planted_fault(rng, fault):
 @each_direction
 @pytest.mark.parametrize("layer", [None, 1])
 def test_on_one_device(rng, moves, layer):
-    assert count_safe_forks(run(rng, to_cache, moves=moves, layer=layer)) == len(moves)
+    text = run(rng, to_cache, moves=moves, layer=layer)
+    assert count_safe_forks(text) == len(moves)
+    order = re.findall(r'"jaxkv_(fork|quantize|join)"', text)
+    assert order[order.index("fork") :] == ["fork"] * len(moves) + ["quantize"] + ["join"] * len(
+        moves
+    )
 
 
 @pytest.mark.parametrize("mesh_is_set", [False, True])
@@ -154,7 +159,8 @@ def compile_with_pools(rng, program, *args):
 
 
 @each_direction
-def test_a_step_with_an_effect_keeps_no_fork_whose_results_are_dropped(rng, moves):
+@pytest.mark.parametrize("under_cond", [False, True])
+def test_a_step_with_an_effect_keeps_no_fork_whose_results_are_dropped(rng, moves, under_cond):
     seen = []
 
     def step(cache, x):
@@ -162,7 +168,8 @@ def test_a_step_with_an_effect_keeps_no_fork_whose_results_are_dropped(rng, move
         return cache, None
 
     def program(cache, host, x):
-        transfer_beside(step, cache, host, x, moves=moves)
+        call = functools.partial(transfer_beside, step, cache, host, x, moves=moves)
+        jax.lax.cond(x > 0, call, lambda: (cache, host, None)) if under_cond else call()
 
     compiled, caches = compile_with_pools(rng, program, 7)
     compiled(*caches, 7)
@@ -176,26 +183,43 @@ def test_a_step_with_an_effect_keeps_no_fork_whose_results_are_dropped(rng, move
 def test_the_backward_pass_of_a_checkpoint_repeats_no_fork(rng, moves):
     @jax.checkpoint
     def loss(cache, host, weight):
-        return transfer_beside(weigh, cache, host, weight, moves=moves)[2]
+        *caches, out = transfer_beside(weigh, cache, host, weight, moves=moves)
+        return out, caches
 
-    compiled, caches = compile_with_pools(rng, jax.value_and_grad(loss, 2), 0.5)
+    compiled, caches = compile_with_pools(rng, jax.grad(loss, 2, has_aux=True), 0.5)
     assert count_safe_forks(compiled.as_text()) == len(moves)
-    expected = jax.value_and_grad(lambda weight: weigh(caches[0], weight)[1])(0.5)
-    np.testing.assert_allclose(compiled(*caches, 0.5), expected, rtol=1e-4)
+    expected = jax.grad(lambda weight: weigh(caches[0], weight)[1])(0.5)
+    np.testing.assert_allclose(compiled(*caches, 0.5)[0], expected, rtol=1e-4)
 
 
 @needs_barriers
-def test_differentiating_a_scan_leaves_a_constant_restore_in_the_loop(rng):
-    def loss(cache, host, weights):
-        def body(cache, weight):
-            return transfer_beside(weigh, cache, host, weight, moves=["restore"])[::2]
+@pytest.mark.parametrize("carried", [False, True])
+@pytest.mark.parametrize("closure", [False, True])
+def test_differentiating_a_scan_keeps_a_constant_restore_with_its_join(rng, carried, closure):
+    """JAX then moves whatever is the same in each round out of the loop."""
 
-        return jax.lax.scan(body, cache, weights)[1].sum()
+    def loss(first, host, weights):
+        def body(cache, weight):
+            step = (lambda cache, _: weigh(cache, weight)) if closure else weigh
+            args = cache if carried else first, host, None if closure else weight
+            cache, _, out = transfer_beside(step, *args, moves=["restore"])
+            return cache, out + weigh(cache, weight)[1]
+
+        return jax.lax.scan(body, first, weights)[1].sum()
 
     compiled, _ = compile_with_pools(rng, jax.value_and_grad(loss, 2), np.ones(3, np.float32))
-    (loop,) = (x for x in compiled.as_text().split("\n\n") if '"jaxkv_fork"' in x)
-    assert not loop.startswith("ENTRY")
-    assert count_safe_forks(loop) == 1
+    assert sum(map(count_safe_forks, compiled.as_text().split("\n\n"))) == 1
+
+
+@needs_barriers
+@pytest.mark.parametrize("kept", [0, 1])
+def test_offloads_that_share_a_pool_keep_their_joins(rng, kept):
+    def program(caches, pools):
+        return transfer_beside(lambda x: (x, None), caches, pools, moves=["offload"])[1][kept]
+
+    caches = [to_cache(random_twin(rng, SPEC.but(L=n), 5 + n)) for n in (2, 1)]
+    pools = [to_cache(random_twin(rng, SPEC.but(L=n), 6), "pinned_host") for n in (1, 2)]
+    assert count_safe_forks(jax.jit(program).lower(caches, pools).compile().as_text()) == 2
 
 
 def test_a_fork_and_its_join_are_one_equation(rng):

@@ -122,6 +122,24 @@ def test_a_step_s_replicated_values_stay_replicated(rng):
     assert_same(result, (twins[0], reference.transfer_blocks(*twins, [0], [1]), np.int32(16)))
 
 
+def test_a_step_may_return_an_unreduced_sum(rng):
+    mesh, twins = make_mesh("Explicit"), [random_twin(rng, BASE, 3) for _ in MEMORIES]
+    caches = [sharded(twin, mesh, memory) for twin, memory in zip(twins, MEMORIES, strict=True)]
+
+    def step(cache, x):
+        return cache, jax.numpy.einsum("ij,kj->ik", x, x, out_sharding=P(unreduced={"model"}))
+
+    @jax.jit
+    def program(cache, host, x):
+        _, host, out = jaxkv.with_transfers(step, cache, host, x, offload=([0], [1]))
+        return host, jax.reshard(out, P())
+
+    x = np.arange(16, dtype=np.float32).reshape(2, 8)
+    with jax.set_mesh(mesh):
+        result = program(*caches, jax.device_put(x, P(None, "model")))
+    assert_same(result, (reference.transfer_blocks(*twins, [0], [1]), x @ x.T))
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_list_of_layers_to_a_stacked_pool(rng, mode):
     def program(kv, caches, _):

@@ -223,6 +223,7 @@ def test_tokens_keys_and_references_pass_through(rng):
         return host, jax.random.key_data(key), args[2][...]
 
     twins, key = pools(rng), jax.random.key(0)
-    result = program(*map(to_cache, twins, MEMORIES), key)
     folded = np.asarray(jax.random.key_data(jax.random.fold_in(key, 1)))
+    with jax.debug_key_reuse(True):
+        result = program(*map(to_cache, twins, MEMORIES), key)
     assert_same(result, (reference.transfer_blocks(*twins, [0], [1]), folded, np.int32(7)))
