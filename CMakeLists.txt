@@ -42,7 +42,7 @@ endfunction()
 
 add_backend(cpu)
 if(JAXKV_SANITIZE)
-  target_compile_options(_cpu PRIVATE -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(_cpu PRIVATE -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_link_options(_cpu PRIVATE -fsanitize=address,undefined)
 endif()
 
