@@ -107,9 +107,8 @@ def test_on_one_device(rng, moves, layer):
     text = run(rng, to_cache, moves=moves, layer=layer)
     assert count_safe_forks(text) == len(moves)
     order = re.findall(r'"jaxkv_(fork|quantize|join)"', text)
-    assert order[order.index("fork") :] == ["fork"] * len(moves) + ["quantize"] + ["join"] * len(
-        moves
-    )
+    expected = ["fork"] * len(moves) + ["quantize"] + ["join"] * len(moves)
+    assert order[order.index("fork") :] == expected
 
 
 @pytest.mark.parametrize("mesh_is_set", [False, True])
@@ -169,7 +168,10 @@ def test_a_step_with_an_effect_keeps_no_fork_whose_results_are_dropped(rng, move
 
     def program(cache, host, x):
         call = functools.partial(transfer_beside, step, cache, host, x, moves=moves)
-        jax.lax.cond(x > 0, call, lambda: (cache, host, None)) if under_cond else call()
+        if under_cond:
+            jax.lax.cond(x > 0, call, lambda: (cache, host, None))
+        else:
+            call()
 
     compiled, caches = compile_with_pools(rng, program, 7)
     compiled(*caches, 7)
