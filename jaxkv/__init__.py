@@ -5,20 +5,26 @@ import pkgutil
 # In a checkout, this folder would hide the installed one, which holds the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxkv import _export as _export
 from jaxkv import formats, layouts, sparse, testing
-from jaxkv._allocate import allocate, allocate_like
-from jaxkv._attention import attend
-from jaxkv._cache import Cache, partition_specs
-from jaxkv._convert import convert
-from jaxkv._heads import gather_heads, scatter_heads
-from jaxkv._moves import copy_blocks, copy_tokens, transfer_blocks, transfer_tokens, zero_blocks
-from jaxkv._native import __version__, build_info
-from jaxkv._overlap import with_transfers
-from jaxkv._raw import load_raw, store_raw
-from jaxkv._spec import CacheSpec
-from jaxkv._tokens import load, slots_for, store
-from jaxkv._wrap import wrap
+from jaxkv._attention.attend import attend
+from jaxkv._cache.allocate import allocate, allocate_like
+from jaxkv._cache.cache import Cache, partition_specs
+from jaxkv._cache.spec import CacheSpec
+from jaxkv._cache.wrap import wrap
+from jaxkv._moves.copies import (
+    copy_blocks,
+    copy_tokens,
+    transfer_blocks,
+    transfer_tokens,
+    zero_blocks,
+)
+from jaxkv._moves.heads import gather_heads, scatter_heads
+from jaxkv._moves.overlap import with_transfers
+from jaxkv._tokens.convert import convert
+from jaxkv._tokens.raw import load_raw, store_raw
+from jaxkv._tokens.values import load, slots_for, store
+from jaxkv._xla import export as _export
+from jaxkv._xla.native import __version__, build_info
 
 __all__ = [
     "Cache",

@@ -15,14 +15,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv import _arguments, _checks, _hot
-from jaxkv._arguments import Indices, Layer
-from jaxkv._cache import Cache, expect_cache, on_host
-from jaxkv._hot import HotBuffer, expect_hot
-from jaxkv._plan import sparse as _plan
-from jaxkv._primitive import Operation
-from jaxkv._routes import Side, trip
-from jaxkv._sharding import whole
+from jaxkv._cache import arguments as _arguments
+from jaxkv._cache.arguments import Indices, Layer
+from jaxkv._cache.cache import Cache, expect_cache, on_host
+from jaxkv._moves.transfer import Side, trip
+from jaxkv._sparse import hot as _hot
+from jaxkv._sparse import plan as _plan
+from jaxkv._sparse.hot import HotBuffer, expect_hot
+from jaxkv._xla import checks as _checks
+from jaxkv._xla.primitive import Operation
+from jaxkv._xla.sharding import whole
 
 __all__ = [
     "HotBuffer",

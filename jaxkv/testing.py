@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxkv._cache import Cache
+from jaxkv._cache.cache import Cache
 
 __all__ = ["assert_in_place"]
 

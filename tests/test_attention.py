@@ -350,7 +350,7 @@ def test_checkify_reports_what_is_too_large(rng):
     ids=str,
 )
 def test_which_calls_take_the_kernel(rng, monkeypatch, spec, changes, in_place):
-    monkeypatch.setattr("jaxkv._native.require_cuda", lambda devices: None)  # Nothing is run.
+    monkeypatch.setattr("jaxkv._xla.native.require_cuda", lambda devices: None)  # Nothing is run.
     traced = jax.jit(jaxkv.attend).trace(*make_batch(rng, spec, **changes).arguments())
     assert ("@jaxkv_attend" in traced.lower(lowering_platforms=("cuda",)).as_text()) == in_place
 

@@ -9,7 +9,7 @@ from helpers import make
 from reference import Spec
 
 import jaxkv
-from jaxkv import _native
+from jaxkv._xla import native as _native
 
 
 def lower_for_cuda(rng):

@@ -20,7 +20,7 @@ from mesh_helpers import COLLECTIVES, make_mesh, sharded
 from reference import Spec
 
 import jaxkv
-from jaxkv import _copying
+from jaxkv._moves import primitives as _copying
 
 SPEC = Spec("int8/token", L=2, H=8)
 SLOTS = np.arange(2, 10)

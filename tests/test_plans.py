@@ -7,7 +7,10 @@ from helpers import library_spec
 from reference import LAYOUTS, Spec
 
 import jaxkv
-from jaxkv._plan import call, coding, move, view
+from jaxkv._cache import view
+from jaxkv._moves import plan as move
+from jaxkv._tokens import plan as coding
+from jaxkv._xla import call
 
 SPEC = Spec(S=16, H=8, D=128, L=2)
 IDS = call.Buffer((4,), np.dtype(np.int32))

@@ -1,0 +1,73 @@
+"""Caches made of the user's own arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv import layouts
+from jaxkv._cache.allocate import HOST, expect_spec, static_scales
+from jaxkv._cache.cache import Cache, Kind, on_host
+from jaxkv._cache.spec import CacheSpec
+from jaxkv.formats import Packed
+
+
+def wrap(spec: CacheSpec, *arrays: Any, scales: Sequence[Any] | None = None) -> Cache:
+    """Your own arrays as a cache, with no copy.
+
+    An `NHD` or packed array may also come as `[P, n]` (`[L, P, n]`), with `n` at least a block's
+    size. The rest is padding, which is never touched.
+
+    Args:
+        scales: The arrays of per-token or per-block scales, or static scales as for `allocate`.
+    """
+    expect_spec(spec)
+    expected = spec._arrays(1)
+    if len(arrays) != len(expected) or not all(map(_is_array, arrays)):
+        given = ", ".join(type(x).__name__ for x in arrays)
+        raise ValueError(f"expected {len(expected)} arrays for {spec}, got {len(arrays)}: {given}")
+    rank = len(arrays[0].shape)
+    flat = spec.layout == layouts.NHD and rank == 2 + bool(spec.num_layers)
+    if not flat and rank != len(expected[0].axes):
+        raise ValueError(
+            f"the first array must be {expected[0].names} for {spec}, got shape {arrays[0].shape}; "
+            "reshape it, keeping axes of size 1"
+        )
+    kind = Kind.of(spec, flat or isinstance(spec.format, Packed))
+    cache = Cache(arrays, _scales(spec, scales), kind)
+    if cache.spec != spec:
+        raise ValueError(f"arrays of shape {arrays[0].shape} make {cache.spec}, but spec is {spec}")
+    _check_memory([*arrays, *(() if spec._static else cache.scales)])
+    return cache
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype")
+
+
+def _scales(spec: CacheSpec, scales: Any) -> tuple[Any, ...]:
+    if spec._per and not spec._static:
+        listed = isinstance(scales, tuple | list) and all(map(_is_array, scales))
+        if not listed or len(scales) != len(spec._widths):
+            raise ValueError(f"{spec.format} needs scales=, an array for K and one for any V")
+        return tuple(scales)
+    values = static_scales(spec, scales)
+    # An array of the right type stays as it is, with its memory and its sharding.
+    return tuple(
+        x if _is_array(x) and (x.shape, x.dtype) == (full.shape, full.dtype) else jnp.array(full)
+        for x, full in zip(scales or [None] * len(values), values)
+    )
+
+
+def _check_memory(leaves: list[Any]) -> None:
+    """JAX would copy an array to the memory that its type, or its neighbour's, names."""
+    arrays = [x for x in leaves if isinstance(x, jax.Array)]
+    if len(set(map(on_host, arrays))) > 1:
+        raise ValueError(f"arrays and scales must be in one memory, got {HOST} for only some")
+    for x in arrays:
+        if not isinstance(x, jax.core.Tracer) and x.sharding.memory_kind == HOST and not on_host(x):
+            raise ValueError(
+                f"an array is in {HOST} memory, but its JAX type says device; make it with "
+                "jax.device_put of a NumPy array"
+            )

@@ -1,0 +1,1 @@
+"""Copies that keep the bytes: within a cache, between caches, and to and from the host."""

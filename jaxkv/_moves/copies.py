@@ -1,0 +1,81 @@
+"""Clearing, copying and transferring blocks and tokens.
+
+Each call takes a list of caches wherever it takes a cache, and then returns a list. An index that
+is negative or too large is skipped. Sources may repeat; destinations must not.
+"""
+
+from typing import Any
+
+from jaxkv._cache import arguments as _arguments
+from jaxkv._cache.arguments import Indices
+from jaxkv._moves import execute as _execute
+from jaxkv._moves import primitives as _copying
+from jaxkv._moves.primitives import Piece
+from jaxkv._moves.transfer import Caches, Layers, Side, Target, trip
+from jaxkv._xla import checks as _checks
+
+
+def zero_blocks(cache: Target, blocks: Indices) -> Target:
+    """Clears those blocks and their per-token or per-block scales, in all layers."""
+    side, blocks = Side("cache", cache), _arguments.indices("blocks", blocks).ravel()
+    _checks.below(blocks, name="blocks", limit=min(x.num_blocks for x in side.members))
+    groups: dict[Any, list[Piece]] = {}
+    for at, member in enumerate(side.members if blocks.size else ()):
+        groups.setdefault(_execute.call_key(member), []).append(Piece(at))
+    for pieces in groups.values():
+        side.put(pieces, _copying.clear(side.take(pieces)[0], blocks))
+    return side.result()
+
+
+def copy_blocks(
+    cache: Target, src_blocks: Indices, dst_blocks: Indices, *, disjoint: bool = False
+) -> Target:
+    """Copies blocks within a cache, in all layers, as if every source were read before any write.
+
+    Args:
+        disjoint: Your promise that no destination is also a source. It allows a single pass, with
+            no scratch.
+    """
+    return _copy(cache, src_blocks, dst_blocks, True, disjoint)
+
+
+def copy_tokens(
+    cache: Target, src_slots: Indices, dst_slots: Indices, *, disjoint: bool = False
+) -> Target:
+    """As `copy_blocks`, for single tokens. Not for per-block formats."""
+    return _copy(cache, src_slots, dst_slots, False, disjoint)
+
+
+def transfer_blocks(
+    source: Caches,
+    target: Target,
+    src_blocks: Indices,
+    dst_blocks: Indices,
+    *,
+    layer: Layers = None,
+) -> Target:
+    """Copies blocks from one cache to another of the same format, and returns the target.
+
+    Either may be in device or pinned host memory. Pool sizes and layouts may differ.
+
+    Args:
+        layer: One layer, or `(from, to)`. By default, all.
+    """
+    sides = Side("source", source), Side("target", target)
+    return _execute.run(trip(*sides, src_blocks, dst_blocks, blocks=True, layer=layer))
+
+
+def transfer_tokens(
+    source: Caches, target: Target, src_slots: Indices, dst_slots: Indices, *, layer: Layers = None
+) -> Target:
+    """As `transfer_blocks`, for single tokens. Block sizes may differ too."""
+    sides = Side("source", source), Side("target", target)
+    return _execute.run(trip(*sides, src_slots, dst_slots, blocks=False, layer=layer))
+
+
+def _copy(cache: Any, src: Indices, dst: Indices, blocks: bool, disjoint: bool) -> Any:
+    side = Side("cache", cache)
+    copy = trip(side, side, src, dst, blocks=blocks)
+    if disjoint:
+        _checks.disjoint(copy.src, copy.dst)
+    return _execute.run(copy, disjoint)

@@ -1,0 +1,1 @@
+"""Storing and loading tokens, with any cast or quantization."""

@@ -1,0 +1,78 @@
+"""A new cache with the same tokens, in another format or layout."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv import layouts
+from jaxkv._cache.allocate import HOST, allocate_beside
+from jaxkv._cache.cache import Cache, expect_cache, on_host
+from jaxkv._cache.spec import CacheSpec
+from jaxkv._moves.copies import transfer_blocks
+from jaxkv._moves.execute import STAGE_BYTES
+from jaxkv._tokens.values import load, store
+
+
+def convert(
+    cache: Cache,
+    *,
+    format: Any = None,
+    layout: layouts.Layout | None = None,
+    scales: Sequence[Any] | None = None,
+) -> Cache:
+    """A new cache, in the same memory, that holds the same tokens.
+
+    A new layout alone keeps every code and scale. With a new format or new static `scales`, each
+    token is loaded and stored again. Without `scales`, a cache keeps its static scales only if it
+    keeps its format; otherwise they are 1.
+    """
+    old = expect_cache("cache", cache).spec
+    format = old.format if format is None else format
+    spec = dataclasses.replace(old, format=format, layout=layout or old.layout)
+    same_bytes = dataclasses.replace(spec, layout=old.layout) == old and scales is None
+    if _holds_integers(old) != _holds_integers(spec):
+        raise TypeError(
+            f"format must hold integers just when the cache does, got {spec.format} for a cache of "
+            f"{old.format}; to quantize floats, use formats.Scaled"
+        )
+
+    def new(cache: Cache) -> Cache:
+        memory = HOST if on_host(cache.arrays[0]) else "device"
+        static = cache.scales if same_bytes and old._static else scales
+        target = allocate_beside(cache, spec, cache.num_blocks, memory, static)
+        return _fill(cache, target, same_bytes)
+
+    # Under `vmap`, each cache needs a target of its own.
+    traced = isinstance(cache.arrays[0], jax.core.Tracer)
+    return (jax.custom_batching.sequential_vmap(new) if traced else new)(cache)
+
+
+def _holds_integers(spec: CacheSpec) -> bool:
+    return spec._plain and not jnp.issubdtype(spec.format, jnp.inexact)
+
+
+@functools.partial(jax.jit, static_argnums=2, donate_argnums=1)
+def _fill(source: Cache, target: Cache, same_bytes: bool) -> Cache:
+    spec = source.spec
+    if same_bytes:
+        blocks = jnp.arange(source.num_blocks)
+        return transfer_blocks(source, target, blocks, blocks)
+    float_bytes = 4 * spec.block_size * spec.num_heads * sum(spec._widths)
+    tokens = min(max(STAGE_BYTES // float_bytes, 1), source.num_blocks) * spec.block_size
+    rounds = -(-source._num_slots // tokens)
+    narrow = jnp.issubdtype(spec._dtype, jnp.floating) and spec._dtype.itemsize == 1
+    dtype = jnp.float32 if narrow or not spec._plain else None
+
+    def copy(step: Any, target: Cache) -> Cache:
+        layer = step // rounds if spec.num_layers else None
+        first, offsets = step % rounds * tokens, jnp.arange(tokens)
+        slots = jnp.where(offsets < source._num_slots - first, first + offsets, -1)
+        rows = jax.tree.leaves(load(source, slots, layer=layer, dtype=dtype))
+        return store(target, slots, *rows, layer=layer)
+
+    # The first step stands outside the loop, as inside `shard_map` it changes the target's type.
+    return jax.lax.fori_loop(1, rounds * (spec.num_layers or 1), copy, copy(0, target))

@@ -1,0 +1,1 @@
+"""How a plan becomes a JAX primitive and an XLA custom call."""

@@ -1,0 +1,104 @@
+"""Checks of run-time values, which `checkify` reports and every other program drops."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import checkify
+from jax.extend.core import ClosedJaxpr, get_opaque_trace_state
+
+from jaxkv._xla.sharding import whole
+
+with jax.ensure_compile_time_eval():
+    _EAGER = get_opaque_trace_state()
+
+
+def tracing() -> bool:
+    """Whether a transformation is tracing the caller, with `jit` enabled."""
+    return get_opaque_trace_state() != _EAGER and not jax.config.values["jax_disable_jit"]
+
+
+def check(function: Callable[..., None]) -> Callable[..., None]:
+    """Decorates `function(*arrays, **static)`, which calls `checkify.debug_check`.
+
+    That call has an effect, and any effect takes the user's program off JAX's fast dispatch path.
+    So it goes into a nested jaxpr that declares none: `checkify` looks inside, and dead code
+    elimination removes it. `jax_enable_checks` would reject that jaxpr, so there the effect stays.
+    """
+
+    @functools.lru_cache(maxsize=4096)
+    def staged(avals: Any, static: Any, strict: bool, *_context: Any) -> tuple[Any, Any]:
+        def checks(*arrays: jax.Array) -> None:
+            function(*arrays, **dict(static))
+
+        (call,) = jax.make_jaxpr(jax.jit(checks))(*avals).eqns
+        inner = call.params["jaxpr"]
+        quiet = ClosedJaxpr(inner.jaxpr.replace(effects=frozenset()), inner.consts)
+        return call.primitive, {**call.params, "jaxpr": inner if strict else quiet}
+
+    @functools.wraps(function)
+    def wrapper(*arrays: Any, **static: Any) -> None:
+        if not tracing():
+            return
+        if all(x is not None and x.size for x in arrays):
+            avals = tuple(map(jax.typeof, arrays))
+            context = jax.sharding.get_abstract_mesh(), jax.dtypes.canonicalize_dtype(int)
+            strict = jax.config.values["jax_enable_checks"]
+            primitive, parameters = staged(avals, tuple(static.items()), strict, *context)
+            primitive.bind(*arrays, **parameters)
+
+    return wrapper
+
+
+def _below(values: jax.Array, *, name: str, limit: int, distinct: bool = False) -> None:
+    """Negative values are padding."""
+    largest = values.max()
+    checkify.debug_check(largest < limit, f"jaxkv: {name} must be below {limit}, got {{}}", largest)
+    if distinct:
+        ordered = jnp.sort(whole(values).ravel())
+        repeated = jnp.where(ordered[1:] == ordered[:-1], ordered[1:], -1).max(initial=-1)
+        checkify.debug_check(
+            repeated < 0, f"jaxkv: {name} must not repeat, got {{}} twice", repeated
+        )
+
+
+below = check(_below)
+
+
+def _live(src: jax.Array, dst: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A pair is padding if either side is."""
+    src, dst = whole(src), whole(dst)
+    return jnp.where(dst < 0, -1, src), jnp.where(src < 0, -1, dst)
+
+
+@check
+def pairs(src: jax.Array, dst: jax.Array, *, unit: str, limits: tuple[int, int]) -> None:
+    src, dst = _live(src, dst)
+    _below(src, name=f"src_{unit}", limit=limits[0])
+    _below(dst, name=f"dst_{unit}", limit=limits[1], distinct=True)
+
+
+@check
+def disjoint(src: jax.Array, dst: jax.Array) -> None:
+    src, dst = _live(src, dst)
+    shared = jnp.where(jnp.isin(dst, src), dst, -1).max()
+    message = "jaxkv: disjoint=True, but {} is both a source and a destination"
+    checkify.debug_check(shared < 0, message, shared)
+
+
+@check
+def equal_scales(
+    source: jax.Array, target: jax.Array, *layers: jax.Array, spans: tuple[Any, Any]
+) -> None:
+    """Static scales. Each of `spans` gives a side's (first layer, layers, first head, heads)."""
+    sides, valid = [], jnp.bool_(True)
+    for scales, layer, (first, count, head, heads) in zip((source, target), layers, spans):
+        scales = whole(jax.device_put(scales, jax.memory.Space.Device))
+        if count:
+            valid &= (layer >= 0) & (layer < len(scales))
+            scales = jax.lax.dynamic_slice_in_dim(scales, first + layer, count)
+        sides.append((scales[..., head : head + heads] if heads else scales).ravel())
+    message = "jaxkv: the static scales of source and target differ; use allocate_like or convert"
+    checkify.debug_check(~valid | (sides[0] == sides[1]).all(), message)
