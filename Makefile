@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist worksteal
+CC_FILES = $(shell find cc -type f)
 
 # With a GPU, build for that GPU alone and install JAX's CUDA build. Without one, leave CUDA out.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 '^[0-9]' | tr -d .)
@@ -31,7 +32,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror cc/*/*
+	$(BIN)/clang-format --dry-run --Werror $(CC_FILES)
 
 # One run for each tool and file, as the sanitizer cannot follow pytest's workers: use `make -j`.
 # The files left out run on the CPU or in other processes, or spend their time in cuBLAS.
@@ -61,7 +62,7 @@ sanitize-cpu: $(VENV)/installed
 	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu PYTHONPATH=$(CURDIR)/build/asan \
 	  $(filter-out --require-gpu,$(PYTEST)) -m "not large" --capture=sys $(ARGS)
 
-$(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard cc/*/* jaxkv/*.py jaxkv/*/*.py)
+$(VENV)/installed: pyproject.toml CMakeLists.txt $(CC_FILES) $(wildcard jaxkv/*.py jaxkv/*/*.py)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install ".[$(EXTRAS)]"
 	touch $@

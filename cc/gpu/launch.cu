@@ -1,0 +1,38 @@
+#include "gpu/launch.h"
+
+namespace jaxkv {
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next call would report it again
+  std::string message = cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". This build serves compute capabilities " JAXKV_CUDA_ARCHITECTURES
+               "; reinstall with JAXKV_CUDA_ARCHITECTURES set to this GPU's";
+  }
+  throw std::runtime_error(message);
+}
+
+void require_driver() {
+  int driver;  // 0 without one, as when a program is exported for another machine
+  check(cudaDriverGetVersion(&driver));
+  if (driver == 0 || driver / 1000 >= CUDART_VERSION / 1000) return;
+  throw std::runtime_error("this jaxkv was built with CUDA " +
+                           std::to_string(CUDART_VERSION / 1000) + ", but the driver serves CUDA " +
+                           std::to_string(driver / 1000) +
+                           "; update the driver, or reinstall with CUDACXX set to an older nvcc");
+}
+
+int current_device() {
+  int device;
+  check(cudaGetDevice(&device));
+  return device;
+}
+
+int attribute(cudaDeviceAttr name) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, name, current_device()));
+  return value;
+}
+
+}  // namespace jaxkv

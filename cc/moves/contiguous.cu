@@ -1,0 +1,63 @@
+// Moves of one region of 16-byte words on the device, such as a decode step's store. The grid's
+// axes are rows, stretches of a row and pairs, so little arithmetic precedes the first load.
+#include <algorithm>
+
+#include "moves/kernels.h"
+
+namespace jaxkv {
+namespace {
+
+constexpr int kPairs = 2;
+
+template <int N>
+struct Lean {
+  uint32_t rows;
+  bool fill;
+  Selection source, target;
+  Pair pair[kPairs];
+  Side<N, N> from, to;
+};
+
+// With `Dense`, source row i is row i, so its load need not wait for any index.
+template <int U, int N, bool Dense>
+__global__ void lean_kernel(const __grid_constant__ Lean<N> m) {
+  uint32_t row = blockIdx.x * blockDim.y + threadIdx.y;
+  if (row >= m.rows) return;
+  copy_words<Word16>(route<U, Dense>(m, m.from, m.to, m.pair[blockIdx.z], row, true,
+                                     blockIdx.y * U * blockDim.x + threadIdx.x, blockDim.x));
+}
+
+bool dense(const Move& move) { return !move.source.rows.values && !move.source.layers.values; }
+
+template <int U, int N>
+void start(const Move& move, bool small, Stream stream) {
+  const Region& r = move.regions[0];
+  Lean<N> m{move.rows, move.fill, move.source, move.target, {r.pairs.front(), r.pairs.back()}};
+  m.from = decltype(m.from)(r.source);
+  m.to = decltype(m.to)(r.target);
+  uint32_t lanes = lanes_for(r, U);
+  // Large moves are a little faster in fewer blocks.
+  dim3 threads(lanes, (small ? 1 : 2) * kMoveThreads / lanes);
+  dim3 blocks(ceil_div(move.rows, threads.y), ceil_div(m.to.word.size, U * lanes), r.pairs.size());
+  auto kernel = dense(move) ? lean_kernel<U, N, true> : lean_kernel<U, N, false>;
+  launch(kernel, {blocks, threads}, stream, m);
+}
+
+}  // namespace
+
+bool run_lean(const Move& move, bool small, Stream stream) {
+  if (move.link || move.regions.size() != 1) return false;
+  const Region& r = move.regions[0];
+  size_t digits = std::max(
+      {r.source.row.size(), r.source.word.size(), r.target.row.size(), r.target.word.size()});
+  bool fits_grid = size_of(r.target.word) <= int64_t{UINT16_MAX} * kMoveThreads;
+  if (r.grain != 16 || r.span != 1 || digits > 2 || r.pairs.size() > kPairs || !fits_grid)
+    return false;
+  // A second word hides the wait for the source's index, which a store does not have. Clearing
+  // has none either, but shares its arithmetic between two.
+  bool one_word = small || (dense(move) && !move.fill);
+  (!one_word ? start<2, 2> : digits <= 1 ? start<1, 1> : start<1, 2>)(move, small, stream);
+  return true;
+}
+
+}  // namespace jaxkv

@@ -1,0 +1,122 @@
+// Any move. A thread block takes a tile: a few whole rows, or a stretch of a long one.
+#include "moves/kernels.h"
+#include "moves/scattered.h"
+
+namespace jaxkv {
+namespace {
+
+// A region, or as many of its pairs as fit one launch, cut into tiles.
+struct Tiling {
+  Side<> source, target;
+  Divisor lanes;      // threads that share a row
+  Divisor stretches;  // tiles that share a row
+  Divisor pairs;
+  uint32_t spans;  // in a tile; a span is `1 << log_span` rows, interleaved word by word
+  uint32_t log_span, first_pair, first_tile;
+  int word, grain;
+};
+
+// The parameters of one launch.
+struct Batch {
+  static constexpr uint32_t kTilings = 4, kPairs = 128;
+  uint32_t rows;
+  bool fill;
+  Selection source, target;
+  uint32_t tiles, tilings, pairs;
+  Tiling tiling[kTilings];
+  Pair pair[kPairs];
+};
+static_assert(sizeof(Batch) < 4096, "the size that every driver takes as parameters");
+
+template <int U>
+__device__ __forceinline__ void copy_grains(const Route<U>& r, Scattered from, Scattered to) {
+  Word16 word[U] = {};
+  bool line[U];
+  JAXKV_UNROLL
+  for (int u = 0; u < U; ++u) line[u] = from.load(r.reads[u] ? r.from[u] : nullptr, word[u]);
+  JAXKV_UNROLL
+  for (int u = 0; u < U; ++u) {
+    if (line[u]) from.transpose(word[u]);
+    to.store(r.writes[u] ? r.to[u] : nullptr, word[u]);
+  }
+}
+
+// A read cannot pass earlier writes on the host link, so the warp reads back one of its last.
+template <int U>
+__device__ __forceinline__ void await_writes(const Route<U>& r) {
+  const volatile char* last = nullptr;
+  JAXKV_UNROLL
+  for (int u = 0; u < U; ++u) last = r.writes[u] ? r.to[u] : last;
+  if (__ballot_sync(kWholeWarp, last != nullptr) >> threadIdx.x % kWarp == 1) {
+    __nanosleep(*last & 1);  // Any use of the value makes the thread wait for it.
+  }
+  __syncwarp();
+}
+
+template <int U>
+__global__ void __launch_bounds__(kMoveThreads, 4)
+    tiled_kernel(const __grid_constant__ Batch batch, bool paced) {
+  uint32_t at = 0;
+  for (uint32_t next = blockIdx.x; next < batch.tiles; next += gridDim.x) {
+    while (at + 1 < batch.tilings && batch.tiling[at + 1].first_tile <= next) ++at;
+    const Tiling& t = batch.tiling[at];
+    uint32_t tile = next - t.first_tile, place = tile / t.pairs;
+    uint32_t k = threadIdx.x >> t.log_span, span = k / t.lanes;
+    uint32_t row = ((place / t.stretches * t.spans + span - k) << t.log_span) + threadIdx.x;
+    uint32_t position = (place % t.stretches * U - span) * t.lanes.value + k;
+    bool inside = span < t.spans && row < batch.rows;
+    Route<U> r =
+        route<U, false>(batch, t.source, t.target, batch.pair[t.first_pair + tile % t.pairs],
+                        inside ? row : 0, inside, position, t.lanes.value);
+    if (t.grain == t.word) {
+      visit_word(t.word, [&](auto word) { copy_words<decltype(word)>(r); });
+    } else {
+      copy_grains(r, {t.source.grain_stride, t.grain}, {t.target.grain_stride, t.grain});
+    }
+    if (paced) await_writes(r);
+  }
+}
+
+// Adds that many of a region's pairs, from `first` on.
+void add(Batch& batch, const Region& region, size_t first, uint32_t pairs, uint32_t unroll) {
+  uint32_t lanes = lanes_for(region, unroll);
+  Tiling& t = batch.tiling[batch.tilings++];
+  t.source = Side<>(region.source);
+  t.target = Side<>(region.target);
+  t.lanes = Divisor(lanes);
+  t.stretches = Divisor(ceil_div(t.target.word.size, lanes * unroll));
+  t.pairs = Divisor(pairs);
+  t.spans = kMoveThreads / region.span / lanes;
+  t.log_span = ceil_log2(region.span);
+  t.first_pair = batch.pairs;
+  t.first_tile = batch.tiles;
+  t.word = region.word;
+  t.grain = region.grain;
+  int64_t tiles = ceil_div(batch.rows, t.spans * region.span) * t.stretches.value;
+  require(tiles <= (kMaxIndex - batch.tiles) / pairs, "there are too many bytes to move");
+  batch.tiles += tiles * pairs;
+  std::copy_n(region.pairs.begin() + first, pairs, batch.pair + batch.pairs);
+  batch.pairs += pairs;
+}
+
+}  // namespace
+
+void run_tiled(const Move& move, int unroll, uint32_t max_blocks, bool paced, Stream stream) {
+  Batch batch{move.rows, move.fill, move.source, move.target};
+  auto flush = [&] {
+    launch(unroll == 1 ? tiled_kernel<1> : tiled_kernel<4>,
+           {std::min(batch.tiles, max_blocks), kMoveThreads}, stream, batch, paced);
+    batch.tiles = batch.tilings = batch.pairs = 0;
+  };
+  for (const Region& region : move.regions) {
+    for (size_t done = 0; done < region.pairs.size();) {
+      if (batch.tilings == Batch::kTilings || batch.pairs == Batch::kPairs) flush();
+      uint32_t pairs = std::min<size_t>(region.pairs.size() - done, Batch::kPairs - batch.pairs);
+      add(batch, region, done, pairs, unroll);
+      done += pairs;
+    }
+  }
+  if (batch.tilings) flush();
+}
+
+}  // namespace jaxkv

@@ -1,0 +1,113 @@
+// Quantizes and scatters in one pass. Each thread keeps one chunk in registers.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "tokens/contiguous.h"
+
+namespace jaxkv {
+namespace {
+
+// As `Floats::amax`, but two 16-bit values at a time.
+template <class In>
+__device__ __forceinline__ float amax_of(const Chunk<In, kChunk>& values) {
+  if constexpr (In::kBits == 16) {
+    using Pair = std::conditional_t<std::is_same_v<In, BF16>, __nv_bfloat162, __half2>;
+    auto pair = [&](int at) { return __habs2(reinterpret_cast<const Pair&>(values.words[at])); };
+    auto four = [&](int at) {
+      return __hmax2(__hmax2(pair(at), pair(at + 1)), __hmax2(pair(at + 2), pair(at + 3)));
+    };
+    Pair both = __hmax2(four(0), four(4));
+    float largest = fmaxf(__low2float(both), __high2float(both));
+    if (largest < from_bits(kInfinity)) return largest;
+  }
+  return values.decode().amax();
+}
+
+// As `E2M1::round` of each product, but two values at a time. `inverse` is a power of two, so
+// only the sums round.
+__device__ __forceinline__ Chunk<E2M1, kChunk> to_fp4(const Chunk<BF16, kChunk>& values,
+                                                      float inverse) {
+  auto twice = [](float x) { return __float2bfloat162_rn(x); };
+  const __nv_bfloat162 steep = twice(2 * inverse), even = twice(inverse), flat = twice(inverse / 2);
+  uint32_t bytes[kChunk / 2];
+  JAXKV_UNROLL
+  for (int i = 0; i < kChunk / 2; ++i) {
+    auto x = reinterpret_cast<const __nv_bfloat162&>(values.words[i]), m = __habs2(x);
+    auto low = __hmin2(__hfma2(m, steep, twice(128)), __hfma2(m, even, twice(130)));
+    auto high = __hmin2(__hfma2(m, flat, twice(132)), twice(135));
+    auto code = __hmax2(__hmin2_nan(low, high), twice(128));
+    auto sign = __hmul2(x, even);  // A product that is NaN is positive.
+    uint32_t two = (reinterpret_cast<uint32_t&>(code) & 0x00070007) |
+                   (reinterpret_cast<uint32_t&>(sign) >> 12 & 0x00080008);
+    bytes[i] = two | two >> 12;
+  }
+  auto word = [&](int at) {
+    return __byte_perm(__byte_perm(bytes[at], bytes[at + 1], 0x40),
+                       __byte_perm(bytes[at + 2], bytes[at + 3], 0x40), 0x5410);
+  };
+  return {{word(0), word(4)}};
+}
+
+// The first threads of a line also take half a chunk of its tail each. One warp then writes the
+// whole row, which is faster than two where rows lie at random.
+template <class In, class T, bool Packed>
+__global__ void __launch_bounds__(kCodingThreads, 6)
+    quantize_lean_kernel(const __grid_constant__ LeanCoding c) {
+  const Line<Packed> line(c);
+  if (line.index >= c.lines) return;
+  const bool computed = Packed || c.computed;
+  // A static scale comes first, as the test of its layer would wait for every load under way.
+  float scale = 1;
+  if (!computed && c.num_scales) {
+    if (uint32_t layer = line.layer(c); layer < c.num_layers)
+      scale = read<float>(c.scales[line.part] + c.scale_view.offset(layer, 0, 0, line.head));
+  }
+  const uint32_t layer = line.layer(c), slot = line.slot(c);
+  const uint32_t at = threadIdx.x * kChunk, in_tail = threadIdx.x * kHalf;
+  const bool has_tail = Packed && c.coded + in_tail < c.width;
+  const char* dense = line.template dense<In>(c);
+  Chunk<In, kChunk> values;
+  Chunk<In, kHalf> tail;
+  // A chunk of the tail may have a scale too.
+  if (at < c.width) values = c.load<Chunk<In, kChunk>>(dense + at * (In::kBits / 8));
+  if (has_tail) tail = c.load<Chunk<In, kHalf>>(dense + (c.coded + in_tail) * (In::kBits / 8));
+  const Place place(c, line, layer, slot);
+
+  const Recipe recipe{c.recipe.floor, c.recipe.qmax, Packed || c.recipe.power_of_two};
+  if (computed) {
+    scale = recipe.scale_for(team_max(amax_of(values), c.lanes));
+    if (place.has_scale & (line.lane == 0)) {
+      c.scale == Scale::kFloat ? write(place.scale, scale)
+                               : write<uint8_t>(place.scale, to_bits(scale) >> 23);
+    }
+  }
+  if (!place.exists) return;
+
+  const float inverse = computed ? recipe.inverse_of(scale) : 1 / scale;
+  if (at < c.coded) {
+    if constexpr (std::is_same_v<In, BF16> && std::is_same_v<T, E2M1>) {
+      c.store(place.codes + at / 2, to_fp4(values, inverse));
+    } else {
+      c.store(place.codes + at * T::kBits / 8, Chunk<T, kChunk>::encode(values.decode() * inverse));
+    }
+  }
+  if (has_tail) c.store(place.codes + c.tail + in_tail * 2, tail.template as<BF16>());
+}
+
+}  // namespace
+
+bool quantize_lean(const Coding& c, Stream stream) {
+  auto lean = LeanCoding::of(c, c.part[0].computed);
+  if (!lean || (!lean->computed && lean->scale == Scale::kExponent)) return false;
+  const uint32_t tail = lean->width - lean->coded;
+  const uint32_t scaled = std::max(lean->coded, lean->num_scales * c.part[0].group.value);
+  if (tail && (scaled > kWarp * kChunk || tail > kWarp * kHalf)) return false;
+  const uint32_t across = tail ? kWarp : lean->across();
+  visit_lean(c, *lean, [&](auto in, auto code, auto packed) {
+    launch(quantize_lean_kernel<decltype(in), decltype(code), packed.value>,
+           lean->grid(c.parts, across, 1), stream, *lean);
+  });
+  return true;
+}
+
+}  // namespace jaxkv
