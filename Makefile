@@ -37,7 +37,7 @@ lint: $(VENV)/installed
 # One run for each tool and file, as the sanitizer cannot follow pytest's workers: use `make -j`.
 # The files left out run on the CPU or in other processes, or spend their time in cuBLAS.
 TOOLS ?= memcheck racecheck initcheck synccheck
-FILES ?= $(filter-out %_benchmarks.py %_ecosystem.py %_examples.py,$(notdir $(wildcard tests/test_*.py)))
+FILES ?= $(filter-out %_benchmarks.py %_ecosystem.py %_examples.py,$(notdir $(wildcard tests/*/test_*.py)))
 RUNS = $(filter-out racecheck/test_endurance.py,$(foreach tool,$(TOOLS),$(FILES:%=$(tool)/%)))
 sanitize-gpu: $(RUNS)
 
@@ -54,7 +54,7 @@ $(RUNS): $(VENV)/installed
 	  --target-processes application-only --max-connections 256 \
 	  $(if $(filter initcheck,$(@D)),--check-api-memory-access no,--kernel-name kns=jaxkv) \
 	  $(BIN)/python -m pytest -q --require-gpu -m "not large" -k "not uses_no_device_memory $(LONG_TESTS)" \
-	  $(ARGS) tests/$(@F)
+	  $(ARGS) tests/*/$(@F)
 
 sanitize-cpu: $(VENV)/installed
 	JAXKV_CUDA=OFF JAXKV_SANITIZE=ON $(BIN)/pip install -q --no-deps --upgrade --target build/asan .

@@ -16,7 +16,7 @@ from benchmarks.data import normal, worst_error
 from benchmarks.results import CEILING, SGLANG, XLA, Result, as_fast, within
 from benchmarks.timing import time_reads
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def command(*arguments):

@@ -184,5 +184,5 @@ def test_garbage_in_one_request_disturbs_no_other(rng, entries, width, fault):
 
 
 def test_the_example(capsys):
-    runpy.run_path(str(Path(__file__).parents[1] / "examples/sparse_decode.py"))["main"]()
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/sparse_decode.py"))["main"]()
     assert capsys.readouterr().out.count("attention is identical") == 3

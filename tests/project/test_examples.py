@@ -17,7 +17,7 @@ from reference import BF16, Spec, Twin
 
 import jaxkv
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 
 import generate
 import kv_quality
@@ -129,7 +129,7 @@ def move(source, target, pairs):
 @pytest.mark.parametrize("format", ["bf16", "e4m3/head", "e5m2/token", "int8/block"])
 def test_replay_of_recorded_keys_and_values(format):
     """Stores a prompt, forks its last block, decodes, parks it on the host, and reads it back."""
-    with np.load(Path(__file__).parent / "data" / "smollm2_kv.npz") as file:
+    with np.load(Path(__file__).parents[1] / "data" / "smollm2_kv.npz") as file:
         query, key, value = (file[name].view(BF16) for name in ["query", "key", "value"])
     L, length, H, D = key.shape
     twin = Twin(Spec(format, S=16, H=H, D=D, L=L), 14)
