@@ -12,17 +12,25 @@ A subject is a module whose `run()` yields one `Row` for each line of the table:
 A row is measured only if the command line selects it, so `run()` itself does no work.
 """
 
+from typing import NamedTuple
+
+
+class Subject(NamedTuple):
+    module: str
+    title: str  # in the report
+
+
 SUBJECTS = {
-    "ceilings": "Ceilings",
-    "plain": "Store and load, bfloat16",
-    "quantized": "Store and load, quantized",
-    "small": "Stores of 1 to 256 tokens",
-    "copies": "Moves on the device",
-    "transfers": "Host transfers",
-    "overlap": "Transfers during a step",
-    "scaling": "Scaling and compile time",
-    "swap_in": "Sparse swap-in",
-    "attention": "Decode attention",
-    "decode_step": "Whole decode step",
+    "ceilings": Subject("harness.ceilings", "Ceilings"),
+    "plain": Subject("suites.tokens.plain", "Store and load, bfloat16"),
+    "quantized": Subject("suites.tokens.quantized", "Store and load, quantized"),
+    "small": Subject("suites.tokens.small", "Stores of 1 to 256 tokens"),
+    "copies": Subject("suites.moves.copies", "Moves on the device"),
+    "transfers": Subject("suites.moves.transfers", "Host transfers"),
+    "overlap": Subject("suites.moves.overlap", "Transfers during a step"),
+    "scaling": Subject("suites.tokens.scaling", "Scaling and compile time"),
+    "swap_in": Subject("suites.sparse.swap_in", "Sparse swap-in"),
+    "attention": Subject("suites.attention.decode", "Decode attention"),
+    "decode_step": Subject("suites.attention.decode_step", "Whole decode step"),
 }
-"""Each subject's module, and its title in the report."""
+"""By their names on the command line."""

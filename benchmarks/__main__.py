@@ -16,8 +16,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
 
 import jax
 
-from benchmarks import SUBJECTS, sglang
-from benchmarks.data import on_gpu
+from benchmarks import SUBJECTS
+from benchmarks.baselines import sglang
+from benchmarks.harness.data import on_gpu
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,19 +38,21 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     parser.add_argument(
-        "--sglang", type=Path, metavar="DIR", help="the output of benchmarks.sglang.build"
+        "--sglang", type=Path, metavar="DIR", help="the output of benchmarks.baselines.sglang.build"
     )
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.subjects if name not in SUBJECTS]:
         parser.error(f"unknown subject {unknown[0]!r}; choose from {', '.join(SUBJECTS)}")
     if arguments.sglang and not any(arguments.sglang.glob("*.so")):
-        parser.error(f"no kernels in {arguments.sglang}; run python -m benchmarks.sglang.build")
+        parser.error(
+            f"no kernels in {arguments.sglang}; run python -m benchmarks.baselines.sglang.build"
+        )
     return arguments
 
 
 def measure(subject: str, patterns: list[str]) -> Iterator[dict[str, Any]]:
     """Prints and yields a record for each matching row. One that fails does not stop the rest."""
-    for row in importlib.import_module(f"benchmarks.{subject}").run():
+    for row in importlib.import_module(f"benchmarks.{SUBJECTS[subject].module}").run():
         if not any(pattern.lower() in row.work.lower() for pattern in patterns):
             continue
         record: dict[str, Any] = {"subject": subject, "work": row.work}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import SUBJECTS
-from benchmarks.results import (
+from benchmarks.harness.results import (
     CEILING,
     COMPETITORS,
     VERDICTS,
@@ -56,7 +56,7 @@ def markdown(run: Run) -> str:
         "jaxkv is twice as fast; losses and missed targets are in bold."
     ]
     for subject, rows in run.subjects.items():
-        lines += ["", f"### {SUBJECTS[subject]}", "", *_table(rows)]
+        lines += ["", f"### {SUBJECTS[subject].title}", "", *_table(rows)]
     return "\n".join(lines)
 
 
@@ -120,10 +120,10 @@ def main() -> None:
     else:
         print(markdown(run))
     if arguments.chart:
-        from benchmarks.chart import draw
+        from benchmarks.harness.chart import draw
 
         draw(
-            {SUBJECTS[name]: run.results(name) for name in run.subjects},
+            {SUBJECTS[name].title: run.results(name) for name in run.subjects},
             run.machine,
             arguments.chart,
         )

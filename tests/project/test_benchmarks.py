@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from benchmarks import SUBJECTS, report
-from benchmarks.data import normal, worst_error
-from benchmarks.results import CEILING, SGLANG, XLA, Result, as_fast, within
-from benchmarks.timing import time_reads
+from benchmarks.harness.data import normal, worst_error
+from benchmarks.harness.results import CEILING, SGLANG, XLA, Result, as_fast, within
+from benchmarks.harness.timing import time_reads
 
 ROOT = Path(__file__).parents[2]
 

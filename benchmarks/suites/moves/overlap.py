@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 import jaxkv
-from benchmarks.data import block_slots, normal, size
-from benchmarks.pools import all_equal, same_tokens, slot_pairs, tokens_at
-from benchmarks.results import Result, Row, within
-from benchmarks.timing import time_reads, time_updates
-from benchmarks.transfers import Transfer, time_transfer
-from benchmarks.workload import BLOCK, HEAD_DIM, HEADS
+from benchmarks.harness.data import block_slots, normal, size
+from benchmarks.harness.results import Result, Row, within
+from benchmarks.harness.timing import time_reads, time_updates
+from benchmarks.harness.workload import BLOCK, HEAD_DIM, HEADS
+from benchmarks.suites.moves.pools import all_equal, same_tokens, slot_pairs, tokens_at
+from benchmarks.suites.moves.transfers import Transfer, time_transfer
 
 STEP_ALONE = "step alone"
 Pools = tuple[jaxkv.Cache, jaxkv.Cache]

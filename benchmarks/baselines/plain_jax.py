@@ -10,7 +10,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from benchmarks.workload import BLOCK, HEAD_DIM, HEADS, STATIC_AMAX, Recipe, Workload
+from benchmarks.harness.workload import BLOCK, HEAD_DIM, HEADS, STATIC_AMAX, Recipe, Workload
 
 Arrays = tuple[jax.Array, ...]
 

@@ -9,13 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
-from benchmarks import plain_jax_moves
-from benchmarks.ceilings import memory_seconds
-from benchmarks.data import block_slots, id_sets, size
-from benchmarks.pools import all_equal, id_pairs, random_pool, same_tokens, slot_pairs, tokens_at
-from benchmarks.results import CEILING, XLA, Result, Row, Target, as_fast
-from benchmarks.timing import time_reads, time_updates
-from benchmarks.workload import BLOCK, HEAD_DIM, HEADS, kv_spec
+from benchmarks.baselines import plain_jax_moves
+from benchmarks.harness.ceilings import memory_seconds
+from benchmarks.harness.data import block_slots, id_sets, size
+from benchmarks.harness.results import CEILING, XLA, Result, Row, Target, as_fast
+from benchmarks.harness.timing import time_reads, time_updates
+from benchmarks.harness.workload import BLOCK, HEAD_DIM, HEADS, kv_spec
+from benchmarks.suites.moves.pools import (
+    all_equal,
+    id_pairs,
+    random_pool,
+    same_tokens,
+    slot_pairs,
+    tokens_at,
+)
 
 _RANKS = 4
 

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
-from benchmarks import plain_attention as plain
-from benchmarks.attention import QUERY_HEADS
-from benchmarks.data import id_sets, normal, size, worst_error
-from benchmarks.results import XLA, Result, Row, within
-from benchmarks.timing import time_updates
-from benchmarks.workload import BLOCK, HEAD_DIM, HEADS, kv_spec
+from benchmarks.baselines import plain_attention as plain
+from benchmarks.harness.data import id_sets, normal, size, worst_error
+from benchmarks.harness.results import XLA, Result, Row, within
+from benchmarks.harness.timing import time_updates
+from benchmarks.harness.workload import BLOCK, HEAD_DIM, HEADS, kv_spec
+from benchmarks.suites.attention.decode import QUERY_HEADS
 
 Pools = tuple[jax.Array, ...]  # K and V, each [L, P, S, H, D]
 Weights = dict[str, jax.Array]

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import jaxkv
-from benchmarks.data import block_slots, id_sets, normal, rotation, size
+from benchmarks.harness.data import block_slots, id_sets, normal, rotation, size
 from jaxkv import formats
 
 HEADS, HEAD_DIM, BLOCK = 8, 128, 16

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 import jaxkv
-from benchmarks import sglang
-from benchmarks.ceilings import link_seconds
-from benchmarks.data import size
-from benchmarks.pools import Pairs, id_pairs, random_pool, same_tokens, slot_pairs
-from benchmarks.results import CEILING, LEVEL, SGLANG, XLA, Result, Row, Target, as_fast
-from benchmarks.timing import time_blocking, time_updates
-from benchmarks.workload import BLOCK, kv_spec
+from benchmarks.baselines import sglang
+from benchmarks.harness.ceilings import link_seconds
+from benchmarks.harness.data import size
+from benchmarks.harness.results import CEILING, LEVEL, SGLANG, XLA, Result, Row, Target, as_fast
+from benchmarks.harness.timing import time_blocking, time_updates
+from benchmarks.harness.workload import BLOCK, kv_spec
+from benchmarks.suites.moves.pools import Pairs, id_pairs, random_pool, same_tokens, slot_pairs
 
 
 @dataclass(frozen=True)

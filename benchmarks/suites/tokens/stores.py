@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 
 import jaxkv
-from benchmarks import sglang
-from benchmarks.ceilings import memory_seconds
-from benchmarks.data import worst_error
-from benchmarks.plain_jax import Arrays, PlainCache
-from benchmarks.results import CEILING, SGLANG, XLA, Result, Target
-from benchmarks.timing import time_reads, time_updates
-from benchmarks.workload import Workload
+from benchmarks.baselines import sglang
+from benchmarks.baselines.plain_jax import Arrays, PlainCache
+from benchmarks.harness.ceilings import memory_seconds
+from benchmarks.harness.data import worst_error
+from benchmarks.harness.results import CEILING, SGLANG, XLA, Result, Target
+from benchmarks.harness.timing import time_reads, time_updates
+from benchmarks.harness.workload import Workload
 
 
 class Stored(NamedTuple):

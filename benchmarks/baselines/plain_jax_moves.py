@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxkv
-from benchmarks.workload import BLOCK
+from benchmarks.harness.workload import BLOCK
 
 
 def copy(cache: jaxkv.Cache, src: jax.Array, dst: jax.Array, unit: int) -> jaxkv.Cache:

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 import jaxkv
-from benchmarks.data import block_slots, id_sets, normal, worst_error
-from benchmarks.workload import BLOCK
+from benchmarks.harness.data import block_slots, id_sets, normal, worst_error
+from benchmarks.harness.workload import BLOCK
 
 Pairs = list[tuple[np.ndarray, np.ndarray]]
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.results import CEILING, LEVEL, SGLANG, Row, as_fast
-from benchmarks.stores import measure_load, measure_store
-from benchmarks.workload import Workload
+from benchmarks.harness.results import CEILING, LEVEL, SGLANG, Row, as_fast
+from benchmarks.harness.workload import Workload
+from benchmarks.suites.tokens.stores import measure_load, measure_store
 
 _HEAD_DIM_LAST = (
     "NHD",

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
-from benchmarks.results import CEILING, COMPETITORS, CUDNN, SGLANG, XLA, Result
+from benchmarks.harness.results import CEILING, COMPETITORS, CUDNN, SGLANG, XLA, Result
 
 Groups = Mapping[str, Sequence[Result]]
 

@@ -2,7 +2,7 @@
 
 pip install apache-tvm-ffi==0.1.16
 pip download --no-deps sglang==1.0.1
-python -m benchmarks.sglang.build sglang-1.0.1-*.whl build/sglang
+python -m benchmarks.baselines.sglang.build sglang-1.0.1-*.whl build/sglang
 python -m benchmarks --sglang build/sglang
 """
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.results import CEILING, SGLANG, Row, as_fast
-from benchmarks.stores import measure_load, measure_store
-from benchmarks.workload import RECIPES, Workload
+from benchmarks.harness.results import CEILING, SGLANG, Row, as_fast
+from benchmarks.harness.workload import RECIPES, Workload
+from benchmarks.suites.tokens.stores import measure_load, measure_store
 
 _TIMES_SGLANG = {"DSV4_584": 2.0, "DSV4_528": 2.0, "INDEX_FP8": 1.7}
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import tvm_ffi
 
-from benchmarks.sglang.build import KERNELS
-from benchmarks.timing import time_launches
+from benchmarks.baselines.sglang.build import KERNELS
+from benchmarks.harness.timing import time_launches
 
 _ROW = 8 * 128  # bfloat16 values in a token's K or V
 _PAGE = 64

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from benchmarks.data import on_gpu, size
+from benchmarks.harness.data import on_gpu, size
 
 State = TypeVar("State")
 Output = TypeVar("Output")

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import native
-from benchmarks.data import normal, size
-from benchmarks.results import Result, Row
-from benchmarks.timing import SMALL_CALLS, time_reads, time_updates
+from benchmarks.harness import native
+from benchmarks.harness.data import normal, size
+from benchmarks.harness.results import Result, Row
+from benchmarks.harness.timing import SMALL_CALLS, time_reads, time_updates
 
 
 def memory_seconds(nbytes: int) -> float:

@@ -6,11 +6,16 @@ Eight sets of inputs take turns. They stay in L2, as K and V do when the kernel 
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.ceilings import launch_seconds
-from benchmarks.results import SGLANG, XLA, Result, Row, as_fast, within
-from benchmarks.stores import holds_inputs, time_sglang_store, time_store, time_xla_store
-from benchmarks.timing import SMALL_CALLS
-from benchmarks.workload import Workload
+from benchmarks.harness.ceilings import launch_seconds
+from benchmarks.harness.results import SGLANG, XLA, Result, Row, as_fast, within
+from benchmarks.harness.timing import SMALL_CALLS
+from benchmarks.harness.workload import Workload
+from benchmarks.suites.tokens.stores import (
+    holds_inputs,
+    time_sglang_store,
+    time_store,
+    time_xla_store,
+)
 
 TRIVIAL = "trivial kernel"
 

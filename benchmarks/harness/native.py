@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.data import on_gpu
+from benchmarks.harness.data import on_gpu
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 

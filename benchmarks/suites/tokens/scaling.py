@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 
 import jaxkv
-from benchmarks import copies
-from benchmarks.data import normal, relative_error, size
-from benchmarks.pools import random_pool
-from benchmarks.results import XLA, Result, Row, within
-from benchmarks.stores import holds_inputs, time_load, time_store
-from benchmarks.timing import SMALL_CALLS, time_blocking
-from benchmarks.workload import BLOCK, HEAD_DIM, HEADS, Workload, kv_spec
+from benchmarks.harness.data import normal, relative_error, size
+from benchmarks.harness.results import XLA, Result, Row, within
+from benchmarks.harness.timing import SMALL_CALLS, time_blocking
+from benchmarks.harness.workload import BLOCK, HEAD_DIM, HEADS, Workload, kv_spec
+from benchmarks.suites.moves import copies
+from benchmarks.suites.moves.pools import random_pool
+from benchmarks.suites.tokens.stores import holds_inputs, time_load, time_store
 
 SMALL_POOL = "the same on a tenth of the pool"
 FEW_TOKENS = "a tenth of the tokens"

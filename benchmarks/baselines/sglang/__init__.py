@@ -1,6 +1,6 @@
 """SGLang's kernels as rivals. Each function gives seconds per call, or None without `use`.
 
-`python -m benchmarks.sglang.build` compiles them from SGLang's wheel. Timing them needs PyTorch and
+`python -m benchmarks.baselines.sglang.build` compiles them from SGLang's wheel. Timing them needs PyTorch and
 apache-tvm-ffi, which are imported only then.
 """
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from benchmarks.sglang.replay import Kernels
+    from benchmarks.baselines.sglang.replay import Kernels
 
 _directory: Path | None = None
 
@@ -53,6 +53,6 @@ def swap_in_seconds(
 
 @functools.cache
 def _kernels(directory: Path) -> "Kernels":
-    from benchmarks.sglang.replay import Kernels
+    from benchmarks.baselines.sglang.replay import Kernels
 
     return Kernels(directory)

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
-from benchmarks import sglang
-from benchmarks.ceilings import link_seconds
-from benchmarks.data import size, worst_error
-from benchmarks.pools import random_pool
-from benchmarks.results import CEILING, LEVEL, SGLANG, Result, Row, Target, as_fast, within
-from benchmarks.timing import time_updates
+from benchmarks.baselines import sglang
+from benchmarks.harness.ceilings import link_seconds
+from benchmarks.harness.data import size, worst_error
+from benchmarks.harness.results import CEILING, LEVEL, SGLANG, Result, Row, Target, as_fast, within
+from benchmarks.harness.timing import time_updates
+from benchmarks.suites.moves.pools import random_pool
 from jaxkv import sparse
 
 SPEC = jaxkv.CacheSpec.latent(block_size=1, format=jnp.bfloat16, width=576)

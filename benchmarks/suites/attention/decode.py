@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
-from benchmarks import plain_attention as plain
-from benchmarks.ceilings import memory_seconds
-from benchmarks.data import id_sets, normal, on_gpu, rotation, size, worst_error
-from benchmarks.results import CEILING, CUDNN, LEVEL, XLA, Result, Row, Target, as_fast
-from benchmarks.timing import time_reads
-from benchmarks.workload import BLOCK, HEAD_DIM, HEADS, Workload, kv_spec
+from benchmarks.baselines import plain_attention as plain
+from benchmarks.harness.ceilings import memory_seconds
+from benchmarks.harness.data import id_sets, normal, on_gpu, rotation, size, worst_error
+from benchmarks.harness.results import CEILING, CUDNN, LEVEL, XLA, Result, Row, Target, as_fast
+from benchmarks.harness.timing import time_reads
+from benchmarks.harness.workload import BLOCK, HEAD_DIM, HEADS, Workload, kv_spec
 
 QUERY_HEADS = 32
 BFLOAT16 = "bfloat16"

@@ -1,0 +1,1 @@
+"""Timing, inputs, ceilings and results, for every suite."""

@@ -1,0 +1,1 @@
+"""Attention, alone and in a model's step."""
