@@ -23,7 +23,7 @@ from jaxkv._moves.overlap import with_transfers
 from jaxkv._tokens.convert import convert
 from jaxkv._tokens.raw import load_raw, store_raw
 from jaxkv._tokens.values import load, slots_for, store
-from jaxkv._xla import export as _export
+from jaxkv._xla import export as _export  # noqa: F401 (registers serialization)
 from jaxkv._xla.native import __version__, build_info
 
 __all__ = [

@@ -1,7 +1,7 @@
 """SGLang's kernels as rivals. Each function gives seconds per call, or None without `use`.
 
-`python -m benchmarks.baselines.sglang.build` compiles them from SGLang's wheel. Timing them needs PyTorch and
-apache-tvm-ffi, which are imported only then.
+`python -m benchmarks.baselines.sglang.build` compiles them from SGLang's wheel. Timing them
+needs PyTorch and apache-tvm-ffi, which are imported only then.
 """
 
 import functools
