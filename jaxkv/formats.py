@@ -64,26 +64,6 @@ class Packed:
     def __repr__(self) -> str:
         return self.name
 
-    @property
-    def _num_scales(self) -> int:
-        return self.width // self._group
-
-    @property
-    def _scale_bytes(self) -> int:
-        return self._num_scales * np.dtype(self._scale).itemsize
-
-    @property
-    def _code_bytes(self) -> int:
-        return (self.width - self._tail) * jnp.finfo(self._code).bits // 8
-
-    @property
-    def _data_bytes(self) -> int:
-        return self._code_bytes + self._scale_bytes * self._inline + 2 * self._tail
-
-    def _page_bytes(self, block_size: int) -> int:
-        used = block_size * (self._data_bytes + self._scale_bytes * (not self._inline))
-        return used + -used % self._alignment
-
 
 DSV4_584 = Packed("DSV4_584", 512, _group=64, _tail=64, _alignment=576)
 DSV4_528 = Packed("DSV4_528", 512, _group=32, _alignment=512)

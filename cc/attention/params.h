@@ -26,7 +26,7 @@ struct Attention {
   uint32_t table_width, window;
   float scale, soft_cap;  // a cap of 0 is none
   Code type;              // of the query and the output
-  Part key, value;
+  KvView key, value;
   Indices layers;
   const int32_t* tables;   // [batch, table_width]
   const int32_t* lengths;  // [batch]

@@ -94,6 +94,11 @@ struct View {
   JAXKV_INLINE bool holds(uint32_t layer, uint32_t at) const {
     return layer < layers && at < slot.size;
   }
+  // Of every row, and of every run of columns within one.
+  int alignment() const {
+    return jaxkv::alignment(data, layer_stride, head_stride, slot.step[0], slot.step[1],
+                            slot.step[2], column.step[1]);
+  }
   // Where the row starts; add `column(c)`.
   JAXKV_INLINE char* row(uint32_t layer, uint32_t at, uint32_t head) const {
     return data + layer * layer_stride + slot(at) + head * head_stride;

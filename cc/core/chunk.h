@@ -129,9 +129,9 @@ struct Chunk {
     }
   }
 
-  // Columns `stride` bytes apart, at any alignment. `whole` promises what `load` needs.
-  JAXKV_INLINE static Chunk load(const char* address, int64_t stride, bool whole) {
-    if (whole) return load(address);
+  // Columns `stride` bytes apart, at any alignment. `vectorizable` promises what `load` needs.
+  JAXKV_INLINE static Chunk load(const char* address, int64_t stride, bool vectorizable) {
+    if (vectorizable) return load(address);
     Chunk chunk;
     JAXKV_UNROLL
     for (int b = 0; b < kBytes; ++b) {
@@ -141,8 +141,8 @@ struct Chunk {
     return chunk;
   }
 
-  JAXKV_INLINE void store(char* address, int64_t stride, bool whole) const {
-    if (whole) return store(address);
+  JAXKV_INLINE void store(char* address, int64_t stride, bool vectorizable) const {
+    if (vectorizable) return store(address);
     JAXKV_UNROLL
     for (int b = 0; b < kBytes; ++b) {
       uint8_t byte = words[b / 4] >> b % 4 * 8;

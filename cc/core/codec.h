@@ -14,13 +14,6 @@
 
 namespace jaxkv {
 
-// In the order of `CODES` in jaxkv/_plan/coding.py.
-enum class Code { kF32, kBF16, kF16, kE4M3, kE5M2, kI8, kE2M1 };
-
-JAXKV_INLINE constexpr int bits_of(Code code) {
-  return code == Code::kF32 ? 32 : code <= Code::kF16 ? 16 : code == Code::kE2M1 ? 4 : 8;
-}
-
 struct Two {
   float a, b;
 };
@@ -57,10 +50,12 @@ struct Minifloat {
 };
 
 struct F32 {
+  static constexpr const char* kName = "float32";
   static constexpr int kBits = 32;
 };
 
 struct BF16 {
+  static constexpr const char* kName = "bfloat16";
   static constexpr int kBits = 16;
 
   JAXKV_INLINE static uint32_t encode(float a, float b) {
@@ -81,6 +76,8 @@ struct BF16 {
 };
 
 struct F16 : Minifloat<5, 10> {
+  static constexpr const char* kName = "float16";
+
   JAXKV_INLINE static uint32_t encode(float a, float b) {
 #ifdef __CUDA_ARCH__
     uint32_t codes;
@@ -104,6 +101,8 @@ struct F16 : Minifloat<5, 10> {
 };
 
 struct E4M3 : Minifloat<4, 3> {
+  static constexpr const char* kName = "float8_e4m3fn";
+
   JAXKV_INLINE static uint32_t encode(float a, float b) {
 #ifdef JAXKV_HARDWARE_FP8
     uint16_t codes;
@@ -125,6 +124,8 @@ struct E4M3 : Minifloat<4, 3> {
 };
 
 struct E5M2 : Minifloat<5, 2> {
+  static constexpr const char* kName = "float8_e5m2";
+
   JAXKV_INLINE static uint32_t encode(float a, float b) {
 #ifdef JAXKV_HARDWARE_FP8
     uint16_t codes;
@@ -140,6 +141,7 @@ struct E5M2 : Minifloat<5, 2> {
 };
 
 struct I8 {
+  static constexpr const char* kName = "int8";
   static constexpr int kBits = 8;
 
   JAXKV_INLINE static uint32_t round(float x) {
@@ -161,6 +163,8 @@ struct I8 {
 };
 
 struct E2M1 : Minifloat<2, 1> {
+  static constexpr const char* kName = "float4_e2m1fn";
+
   // The code of a magnitude m is the least of 2m, m + 2, m / 2 + 4 and 7, rounded.
   JAXKV_INLINE static uint32_t round(float x) {
     constexpr float kUnit = 0x1p23f;  // a sum with it has a last place of 1
@@ -179,21 +183,40 @@ struct E2M1 : Minifloat<2, 1> {
   }
 };
 
-// Calls `f` with the type that a code names. The three visitors cover the types that values
-// come in, those that `Scaled` formats store, and all of them.
-template <class F>
-JAXKV_INLINE void visit_value(Code code, F&& f) {
-  code == Code::kBF16 ? f(BF16{}) : code == Code::kF16 ? f(F16{}) : f(F32{});
-}
+enum class Code { kF32, kBF16, kF16, kE4M3, kE5M2, kI8, kE2M1 };
 
-template <class F>
-JAXKV_INLINE void visit_byte(Code code, F&& f) {
-  code == Code::kE4M3 ? f(E4M3{}) : code == Code::kI8 ? f(I8{}) : f(E5M2{});
-}
-
-template <class F>
+// Calls `f` with the type that a code names, if its bits are within the bounds. This is the one
+// switch over codes, so the compiler reports a new one here.
+JAXKV_EITHER_SIDE
+template <int MinBits = 4, int MaxBits = 32, class F>
 JAXKV_INLINE void visit(Code code, F&& f) {
-  bits_of(code) == 8 ? visit_byte(code, f) : code == Code::kE2M1 ? f(E2M1{}) : visit_value(code, f);
+#define JAXKV_CASE(T)                                                 \
+  case Code::k##T:                                                    \
+    if constexpr (MinBits <= T::kBits && T::kBits <= MaxBits) f(T{}); \
+    break
+  switch (code) {
+    JAXKV_CASE(F32);
+    JAXKV_CASE(BF16);
+    JAXKV_CASE(F16);
+    JAXKV_CASE(E4M3);
+    JAXKV_CASE(E5M2);
+    JAXKV_CASE(I8);
+    JAXKV_CASE(E2M1);
+  }
+#undef JAXKV_CASE
+}
+
+JAXKV_INLINE int bits_of(Code code) {
+  int bits = 0;
+  visit(code, [&](auto type) { bits = type.kBits; });
+  return bits;
+}
+
+// As NumPy spells it; null past the last code.
+inline const char* name_of(Code code) {
+  const char* name = nullptr;
+  visit(code, [&](auto type) { name = type.kName; });
+  return name;
 }
 
 }  // namespace jaxkv

@@ -5,8 +5,32 @@
 
 namespace jaxkv {
 
-// In the order of `SCALES` in jaxkv/_plan/coding.py.
 enum class Scale { kNone, kFloat, kExponent };
+
+// As NumPy spells it; null past the last type.
+inline const char* name_of(Scale scale) {
+  switch (scale) {
+    case Scale::kNone:
+      return "None";
+    case Scale::kFloat:
+      return "float32";
+    case Scale::kExponent:
+      return "float8_e8m0fnu";
+  }
+  return nullptr;
+}
+
+inline int bytes_of(Scale scale) {
+  switch (scale) {
+    case Scale::kFloat:
+      return 4;
+    case Scale::kExponent:
+      return 1;
+    case Scale::kNone:
+      break;
+  }
+  return 0;
+}
 
 JAXKV_INLINE float from_exponent(uint32_t byte) {
   return from_bits(byte == 0 ? 1 << 22 : byte == 255 ? kNaN : byte << 23);
@@ -31,23 +55,24 @@ struct Recipe {
 };
 
 // K or V of a cache: where its bytes lie and what they mean.
-struct Part {
+struct KvView {
   View codes;
   View scales;  // one column for each group; a static or per-block scale repeats by stride 0
   Code code;
   Scale scale;
-  bool computed;   // a store works out the scales, where it would otherwise read them
-  bool whole;      // chunks of codes, and scales, are contiguous and aligned
-  uint32_t width;  // values in a row
-  uint32_t coded;  // those before this one are codes; the rest are bfloat16
-  uint32_t tail;   // the byte of the row at which the rest start
-  Divisor group;   // values that share a scale
+  bool computed;      // a store works out the scales, where it would otherwise read them
+  bool vectorizable;  // chunks of codes, and scales, are contiguous and aligned
+  uint32_t width;     // values in a row
+  uint32_t coded;     // those before this one are codes; the rest are bfloat16
+  uint32_t tail;      // the byte of the row at which the rest start
+  Divisor group;      // values that share a scale
   Recipe recipe;
 
   JAXKV_INLINE float load_scale(uint32_t layer, uint32_t slot, uint32_t head, uint32_t g) const {
     if (scale == Scale::kNone || g >= scales.column.size) return 1;
     const char* address = scales.row(layer, slot, head) + g * scales.column.step[0];
-    if (scale == Scale::kFloat) return from_bits(Chunk<F32, 1>::load(address, 0, whole).words[0]);
+    if (scale == Scale::kFloat)
+      return from_bits(Chunk<F32, 1>::load(address, 0, vectorizable).words[0]);
     return from_exponent(read<uint8_t>(address));
   }
 
@@ -55,7 +80,8 @@ struct Part {
                                 float value) const {
     if (g >= scales.column.size) return;
     char* address = scales.row(layer, slot, head) + g * scales.column.step[0];
-    if (scale == Scale::kFloat) return Chunk<F32, 1>{{to_bits(value)}}.store(address, 0, whole);
+    if (scale == Scale::kFloat)
+      return Chunk<F32, 1>{{to_bits(value)}}.store(address, 0, vectorizable);
     write<uint8_t>(address, to_bits(value) >> 23);
   }
 
@@ -63,12 +89,13 @@ struct Part {
   template <class T, int V>
   JAXKV_INLINE Chunk<T, V> load_codes(const char* row, uint32_t at) const {
     const char* address = row + codes.column(T::kBits == 4 ? at / 2 : at);
-    return Chunk<T, V>::load(address, codes.column.step[0], whole);
+    return Chunk<T, V>::load(address, codes.column.step[0], vectorizable);
   }
 
   template <class T, int V>
   JAXKV_INLINE void store_codes(char* row, uint32_t at, const Chunk<T, V>& chunk) const {
-    chunk.store(row + codes.column(T::kBits == 4 ? at / 2 : at), codes.column.step[0], whole);
+    chunk.store(row + codes.column(T::kBits == 4 ? at / 2 : at), codes.column.step[0],
+                vectorizable);
   }
 
   // Stores `values` from value `at` of a row on. T is the type that `code` names.
@@ -78,14 +105,14 @@ struct Part {
     if (at < coded) {
       store_codes(row, at, Chunk<T, V>::encode(values.decode() * inverse));
     } else {
-      values.template as<BF16>().store(row + tail + (at - coded) * 2, 2, whole);
+      values.template as<BF16>().store(row + tail + (at - coded) * 2, 2, vectorizable);
     }
   }
 
   template <class T, class Out, int V>
   JAXKV_INLINE Chunk<Out, V> dequantize(const char* row, uint32_t at, float factor) const {
     if (at < coded) return Chunk<Out, V>::encode(load_codes<T, V>(row, at).decode() * factor);
-    return Chunk<BF16, V>::load(row + tail + (at - coded) * 2, 2, whole).template as<Out>();
+    return Chunk<BF16, V>::load(row + tail + (at - coded) * 2, 2, vectorizable).template as<Out>();
   }
 
   // Encodes a chunk again for a scale that has grown by `1 / factor`.
@@ -102,8 +129,8 @@ struct BlockScale {
   float shrink;  // the factor for the codes that stay, if `grew`
   bool grew;
 
-  JAXKV_INLINE BlockScale(const Part& part, float old, float amax) {
-    float fresh = part.recipe.scale_for(amax);
+  JAXKV_INLINE BlockScale(const KvView& kv, float old, float amax) {
+    float fresh = kv.recipe.scale_for(amax);
     bool live = old > 0 && old < from_bits(kInfinity);
     grew = live && fresh > old;
     value = live && !grew ? old : fresh;

@@ -8,8 +8,11 @@
 
 #ifdef __CUDACC__
 #define JAXKV_INLINE __host__ __device__ __forceinline__
+// Before a template that calls a function of either side, the host's or the device's.
+#define JAXKV_EITHER_SIDE _Pragma("nv_exec_check_disable")
 #else
 #define JAXKV_INLINE inline
+#define JAXKV_EITHER_SIDE
 #endif
 
 #ifdef __CUDA_ARCH__
@@ -26,9 +29,20 @@ using Stream = void*;
 // Of the CUDA back end alone: throws if the driver is too old for this build.
 void require_driver();
 
+[[noreturn]] inline void malformed(const std::string& what) {
+  throw std::invalid_argument("malformed plan: " + what);
+}
+
 // Guards memory against a malformed plan. Python refuses bad input long before this.
 inline void require(bool condition, const char* what) {
-  if (!condition) throw std::invalid_argument(std::string("malformed plan: ") + what);
+  if (!condition) malformed(what);
+}
+
+// The largest power of two up to 16 that divides these addresses and strides.
+template <class... Offsets>
+JAXKV_INLINE int alignment(Offsets... offsets) {
+  uintptr_t bits = (uintptr_t(offsets) | ... | 16);
+  return bits & -bits;
 }
 
 constexpr int64_t kMaxIndex = INT32_MAX;

@@ -24,11 +24,45 @@ struct Grid {
 };
 
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), Grid grid, Stream stream,
-            const Arguments&... arguments) {
-  cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes,
-                            static_cast<cudaStream_t>(stream)};
+void launch_with(bool early, void (*kernel)(Parameters...), Grid grid, Stream stream,
+                 const Arguments&... arguments) {
+  // Past 48 KiB, static shared memory included, a kernel must ask for it.
+  if (grid.shared_bytes > 32 << 10) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               grid.shared_bytes));
+  }
+  cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{grid.blocks,       grid.threads,
+                            grid.shared_bytes, static_cast<cudaStream_t>(stream),
+                            &dependent,        early};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+template <class Kernel, class... Arguments>
+void launch(Kernel kernel, Grid grid, Stream stream, const Arguments&... arguments) {
+  launch_with(false, kernel, grid, stream, arguments...);
+}
+
+// Programmatic dependent launch: in code built for sm_90 or newer, the kernel may start while the
+// one before it runs. It must call `await_previous_kernel` before it relies on that one's end.
+template <class Kernel, class... Arguments>
+void launch_early(Kernel kernel, Grid grid, Stream stream, const Arguments&... arguments) {
+  cudaFuncAttributes compiled;
+  check(cudaFuncGetAttributes(&compiled, kernel));
+  launch_with(compiled.ptxVersion >= 90, kernel, grid, stream, arguments...);
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
 }
 
 }  // namespace jaxkv

@@ -10,7 +10,7 @@ namespace {
 constexpr int kPairs = 2;
 
 template <int N>
-struct Lean {
+struct ContiguousParams {
   uint32_t rows;
   bool fill;
   Selection source, target;
@@ -20,11 +20,11 @@ struct Lean {
 
 // With `Dense`, source row i is row i, so its load need not wait for any index.
 template <int U, int N, bool Dense>
-__global__ void lean_kernel(const __grid_constant__ Lean<N> m) {
+__global__ void contiguous_kernel(const __grid_constant__ ContiguousParams<N> m) {
   uint32_t row = blockIdx.x * blockDim.y + threadIdx.y;
   if (row >= m.rows) return;
-  copy_words<Word16>(route<U, Dense>(m, m.from, m.to, m.pair[blockIdx.z], row, true,
-                                     blockIdx.y * U * blockDim.x + threadIdx.x, blockDim.x));
+  copy_words<Word16>(locate<U, Dense>(m, m.from, m.to, m.pair[blockIdx.z], row, true,
+                                      blockIdx.y * U * blockDim.x + threadIdx.x, blockDim.x));
 }
 
 bool dense(const Move& move) { return !move.source.rows.values && !move.source.layers.values; }
@@ -32,21 +32,22 @@ bool dense(const Move& move) { return !move.source.rows.values && !move.source.l
 template <int U, int N>
 void start(const Move& move, bool small, Stream stream) {
   const Region& r = move.regions[0];
-  Lean<N> m{move.rows, move.fill, move.source, move.target, {r.pairs.front(), r.pairs.back()}};
+  ContiguousParams<N> m{
+      move.rows, move.fill, move.source, move.target, {r.pairs.front(), r.pairs.back()}};
   m.from = decltype(m.from)(r.source);
   m.to = decltype(m.to)(r.target);
   uint32_t lanes = lanes_for(r, U);
   // Large moves are a little faster in fewer blocks.
   dim3 threads(lanes, (small ? 1 : 2) * kMoveThreads / lanes);
   dim3 blocks(ceil_div(move.rows, threads.y), ceil_div(m.to.word.size, U * lanes), r.pairs.size());
-  auto kernel = dense(move) ? lean_kernel<U, N, true> : lean_kernel<U, N, false>;
+  auto kernel = dense(move) ? contiguous_kernel<U, N, true> : contiguous_kernel<U, N, false>;
   launch(kernel, {blocks, threads}, stream, m);
 }
 
 }  // namespace
 
-bool run_lean(const Move& move, bool small, Stream stream) {
-  if (move.link || move.regions.size() != 1) return false;
+bool run_contiguous(const Move& move, bool small, Stream stream) {
+  if (move.from_host || move.to_host || move.regions.size() != 1) return false;
   const Region& r = move.regions[0];
   size_t digits = std::max(
       {r.source.row.size(), r.source.word.size(), r.target.row.size(), r.target.word.size()});

@@ -21,7 +21,7 @@ inline uint32_t lanes_for(const Region& region, uint32_t unroll) {
 }
 
 template <int U>
-struct Route {
+struct Accesses {
   const char* from[U];
   char* to[U];
   bool reads[U], writes[U];
@@ -29,9 +29,9 @@ struct Route {
 
 // For every `step`th word of `row` from `position` on. `m` has a `Move`'s selections and `fill`.
 template <int U, bool Dense, class M, class S>
-__device__ __forceinline__ Route<U> route(const M& m, const S& source, const S& target, Pair pair,
-                                          uint32_t row, bool inside, uint32_t position,
-                                          uint32_t step) {
+__device__ __forceinline__ Accesses<U> locate(const M& m, const S& source, const S& target,
+                                              Pair pair, uint32_t row, bool inside,
+                                              uint32_t position, uint32_t step) {
   uint32_t from = Dense ? row : m.source.rows.at(row, row);
   uint32_t from_layer = Dense ? 0 : m.source.layers.at(row, 0);
   uint32_t to = m.target.rows.at(row, row), to_layer = m.target.layers.at(row, 0);
@@ -39,7 +39,7 @@ __device__ __forceinline__ Route<U> route(const M& m, const S& source, const S& 
   bool wanted = inside & target.holds(to_layer, to) & (found | m.fill);
   const char* source_row = pair.source + source.offset(from_layer, from, 0);
   char* target_row = pair.target + target.offset(to_layer, to, 0);
-  Route<U> r;
+  Accesses<U> r;
   JAXKV_UNROLL
   for (int u = 0; u < U; ++u, position += step) {
     bool exists = position < target.word.size;
@@ -52,7 +52,7 @@ __device__ __forceinline__ Route<U> route(const M& m, const S& source, const S& 
 }
 
 template <class W, int U>
-__device__ __forceinline__ void copy_words(const Route<U>& r) {
+__device__ __forceinline__ void copy_words(const Accesses<U>& r) {
   W word[U] = {};
   JAXKV_UNROLL
   for (int u = 0; u < U; ++u) {
@@ -65,7 +65,7 @@ __device__ __forceinline__ void copy_words(const Route<U>& r) {
 }
 
 // A `small` move ends soonest with one word for each thread. This one declines what it cannot do.
-bool run_lean(const Move& move, bool small, Stream stream);
+bool run_contiguous(const Move& move, bool small, Stream stream);
 // In a `paced` move, each warp waits for the link before it writes more.
 void run_tiled(const Move& move, int unroll, uint32_t max_blocks, bool paced, Stream stream);
 

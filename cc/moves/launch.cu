@@ -18,8 +18,8 @@ int64_t words_of(const Move& move) {
 
 void run(const Move& move, Stream stream) {
   bool small = words_of(move) <= int64_t{multiprocessors()} * 2048;
-  if (run_lean(move, small, stream)) return;
-  uint32_t blocks = move.link && !small ? kLinkBlocks : kMaxIndex;
+  if (run_contiguous(move, small, stream)) return;
+  uint32_t blocks = (move.from_host || move.to_host) && !small ? kLinkBlocks : kMaxIndex;
   run_tiled(move, small ? 1 : 4, blocks, false, stream);
 }
 
@@ -31,7 +31,7 @@ void copy_bytes(char* target, const char* source, int64_t bytes, Stream stream) 
 void fork(const Move& move, Stream stream) {
   // Writes that outrun the link queue up in the GPU, where they hold up the step's own memory
   // traffic. So they are paced, with just enough of them under way to fill PCIe 5.
-  bool out = move.link & kToHost;
+  const bool out = move.to_host;
   beside(stream, [&](Stream side) { run_tiled(move, 4, out ? 20 : 24, out, side); });
 }
 

@@ -9,7 +9,7 @@
 namespace jaxkv {
 
 constexpr int kRowDigits = 3;
-constexpr int kWordDigits = 5;
+constexpr int kWordDigits = 7;  // a plan's five, and the two that `in_words_of` may add
 
 // How one side of a region is addressed.
 struct Strides {
@@ -31,6 +31,17 @@ struct Region {
   int span;   // consecutive rows that neighbouring threads take; a power of two up to 32
   Strides source, target;
   std::vector<Pair> pairs;
+
+  // The same bytes as whole words of that size, which is at most a grain's.
+  Region in_words_of(int bytes) const {
+    Region narrow{bytes, bytes, span, source, target, pairs};
+    for (Strides* side : {&narrow.source, &narrow.target}) {
+      for (Digit digit : {Digit{word / grain, side->grain_stride}, Digit{grain / bytes, bytes}}) {
+        if (digit.size > 1) side->word.insert(side->word.begin(), digit);
+      }
+    }
+    return narrow;
+  }
 };
 
 // Which row and layer of one side each row of the call means. Absent: the same row, layer 0.
@@ -38,14 +49,11 @@ struct Selection {
   Indices rows, layers;
 };
 
-// Bit flags: the sides of a move that lie in host memory.
-enum Link { kFromHost = 1, kToHost = 2 };
-
 struct Move {
   uint32_t rows;
   Selection source, target;
   bool fill;  // a row with no source is written as zeros, not skipped
-  int link;
+  bool from_host, to_host;
   std::vector<Region> regions;
 };
 

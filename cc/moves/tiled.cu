@@ -17,7 +17,7 @@ struct Tiling {
 };
 
 // The parameters of one launch.
-struct Batch {
+struct TiledParams {
   static constexpr uint32_t kTilings = 4, kPairs = 128;
   uint32_t rows;
   bool fill;
@@ -26,10 +26,10 @@ struct Batch {
   Tiling tiling[kTilings];
   Pair pair[kPairs];
 };
-static_assert(sizeof(Batch) < 4096, "the size that every driver takes as parameters");
+static_assert(sizeof(TiledParams) < 4096, "the size that every driver takes as parameters");
 
 template <int U>
-__device__ __forceinline__ void copy_grains(const Route<U>& r, Scattered from, Scattered to) {
+__device__ __forceinline__ void copy_grains(const Accesses<U>& r, Scattered from, Scattered to) {
   Word16 word[U] = {};
   bool line[U];
   JAXKV_UNROLL
@@ -43,7 +43,7 @@ __device__ __forceinline__ void copy_grains(const Route<U>& r, Scattered from, S
 
 // A read cannot pass earlier writes on the host link, so the warp reads back one of its last.
 template <int U>
-__device__ __forceinline__ void await_writes(const Route<U>& r) {
+__device__ __forceinline__ void await_writes(const Accesses<U>& r) {
   const volatile char* last = nullptr;
   JAXKV_UNROLL
   for (int u = 0; u < U; ++u) last = r.writes[u] ? r.to[u] : last;
@@ -55,19 +55,19 @@ __device__ __forceinline__ void await_writes(const Route<U>& r) {
 
 template <int U>
 __global__ void __launch_bounds__(kMoveThreads, 4)
-    tiled_kernel(const __grid_constant__ Batch batch, bool paced) {
+    tiled_kernel(const __grid_constant__ TiledParams params, bool paced) {
   uint32_t at = 0;
-  for (uint32_t next = blockIdx.x; next < batch.tiles; next += gridDim.x) {
-    while (at + 1 < batch.tilings && batch.tiling[at + 1].first_tile <= next) ++at;
-    const Tiling& t = batch.tiling[at];
+  for (uint32_t next = blockIdx.x; next < params.tiles; next += gridDim.x) {
+    while (at + 1 < params.tilings && params.tiling[at + 1].first_tile <= next) ++at;
+    const Tiling& t = params.tiling[at];
     uint32_t tile = next - t.first_tile, place = tile / t.pairs;
     uint32_t k = threadIdx.x >> t.log_span, span = k / t.lanes;
     uint32_t row = ((place / t.stretches * t.spans + span - k) << t.log_span) + threadIdx.x;
     uint32_t position = (place % t.stretches * U - span) * t.lanes.value + k;
-    bool inside = span < t.spans && row < batch.rows;
-    Route<U> r =
-        route<U, false>(batch, t.source, t.target, batch.pair[t.first_pair + tile % t.pairs],
-                        inside ? row : 0, inside, position, t.lanes.value);
+    bool inside = span < t.spans && row < params.rows;
+    Accesses<U> r =
+        locate<U, false>(params, t.source, t.target, params.pair[t.first_pair + tile % t.pairs],
+                         inside ? row : 0, inside, position, t.lanes.value);
     if (t.grain == t.word) {
       visit_word(t.word, [&](auto word) { copy_words<decltype(word)>(r); });
     } else {
@@ -78,9 +78,9 @@ __global__ void __launch_bounds__(kMoveThreads, 4)
 }
 
 // Adds that many of a region's pairs, from `first` on.
-void add(Batch& batch, const Region& region, size_t first, uint32_t pairs, uint32_t unroll) {
+void add(TiledParams& params, const Region& region, size_t first, uint32_t pairs, uint32_t unroll) {
   uint32_t lanes = lanes_for(region, unroll);
-  Tiling& t = batch.tiling[batch.tilings++];
+  Tiling& t = params.tiling[params.tilings++];
   t.source = Side<>(region.source);
   t.target = Side<>(region.target);
   t.lanes = Divisor(lanes);
@@ -88,35 +88,36 @@ void add(Batch& batch, const Region& region, size_t first, uint32_t pairs, uint3
   t.pairs = Divisor(pairs);
   t.spans = kMoveThreads / region.span / lanes;
   t.log_span = ceil_log2(region.span);
-  t.first_pair = batch.pairs;
-  t.first_tile = batch.tiles;
+  t.first_pair = params.pairs;
+  t.first_tile = params.tiles;
   t.word = region.word;
   t.grain = region.grain;
-  int64_t tiles = ceil_div(batch.rows, t.spans * region.span) * t.stretches.value;
-  require(tiles <= (kMaxIndex - batch.tiles) / pairs, "there are too many bytes to move");
-  batch.tiles += tiles * pairs;
-  std::copy_n(region.pairs.begin() + first, pairs, batch.pair + batch.pairs);
-  batch.pairs += pairs;
+  int64_t tiles = ceil_div(params.rows, t.spans * region.span) * t.stretches.value;
+  require(tiles <= (kMaxIndex - params.tiles) / pairs, "there are too many bytes to move");
+  params.tiles += tiles * pairs;
+  std::copy_n(region.pairs.begin() + first, pairs, params.pair + params.pairs);
+  params.pairs += pairs;
 }
 
 }  // namespace
 
 void run_tiled(const Move& move, int unroll, uint32_t max_blocks, bool paced, Stream stream) {
-  Batch batch{move.rows, move.fill, move.source, move.target};
+  TiledParams params{move.rows, move.fill, move.source, move.target};
   auto flush = [&] {
     launch(unroll == 1 ? tiled_kernel<1> : tiled_kernel<4>,
-           {std::min(batch.tiles, max_blocks), kMoveThreads}, stream, batch, paced);
-    batch.tiles = batch.tilings = batch.pairs = 0;
+           {std::min(params.tiles, max_blocks), kMoveThreads}, stream, params, paced);
+    params.tiles = params.tilings = params.pairs = 0;
   };
   for (const Region& region : move.regions) {
     for (size_t done = 0; done < region.pairs.size();) {
-      if (batch.tilings == Batch::kTilings || batch.pairs == Batch::kPairs) flush();
-      uint32_t pairs = std::min<size_t>(region.pairs.size() - done, Batch::kPairs - batch.pairs);
-      add(batch, region, done, pairs, unroll);
+      if (params.tilings == TiledParams::kTilings || params.pairs == TiledParams::kPairs) flush();
+      uint32_t pairs =
+          std::min<size_t>(region.pairs.size() - done, TiledParams::kPairs - params.pairs);
+      add(params, region, done, pairs, unroll);
       done += pairs;
     }
   }
-  if (batch.tilings) flush();
+  if (params.tilings) flush();
 }
 
 }  // namespace jaxkv

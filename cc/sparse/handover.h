@@ -2,9 +2,7 @@
 // resolve ends. The resolve never waits for the fetch. Before sm_90 they run one after the other.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include <cstdint>
+#include "gpu/launch.h"
 
 namespace jaxkv {
 
@@ -29,19 +27,15 @@ struct MissList {
 
 // For each block of a resolve, once a barrier has followed the filling of its list with `kPending`.
 inline __device__ void start_fetch() {
-#if __CUDA_ARCH__ >= 900
   if (threadIdx.x == 0) {
     __threadfence();
-    cudaTriggerProgrammaticLaunchCompletion();
+    let_next_kernel_start();
   }
-#endif
 }
 
 // What follows on the stream waits for the fetch alone, so the fetch must end last.
 inline __device__ void outlast_resolve() {
-#if __CUDA_ARCH__ >= 900
-  if ((blockIdx.x | blockIdx.y | blockIdx.z | threadIdx.y) == 0) cudaGridDependencySynchronize();
-#endif
+  if ((blockIdx.x | blockIdx.y | blockIdx.z | threadIdx.y) == 0) await_previous_kernel();
 }
 
 }  // namespace jaxkv

@@ -208,7 +208,6 @@ bool launch_if_it_fits(const Resolve& r, Stream stream) {
   if (r.entries > Entries * kThreads || r.columns() > Columns * kThreads) return false;
   constexpr size_t bytes = (8 << kSharedBits) + Entries * kThreads;
   auto kernel = resolve_rows<Entries, Columns>;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
   launch(kernel, {r.rows, kThreads, bytes}, stream, r, ceil_log2(scratch_cells(r.columns())));
   return true;
 }

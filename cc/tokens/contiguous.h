@@ -1,6 +1,7 @@
-// The plan of the lean quantize and dequantize kernels. At memory speed a thread has about 200
-// instructions for its chunk, so they serve only contiguous rows of 8-bit or 4-bit codes, and work
-// with narrow strides. A thread block's x axis runs along a line, which is one head of one row.
+// Parameters of the contiguous quantize and dequantize kernels. At memory speed a thread has about
+// 200 instructions for its chunk, so they serve only contiguous rows of 8-bit or 4-bit codes, and
+// work with narrow strides. A thread block's x axis runs along a head row, which is one head of one
+// row.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +14,7 @@ namespace jaxkv {
 constexpr int kHalf = kChunk / 2;
 
 // A `View` whose slot has at most two digits.
-struct LeanView {
+struct NarrowView {
   int64_t layer_stride;
   int32_t slot_step, block_step, head_stride;
 
@@ -22,28 +23,28 @@ struct LeanView {
            int64_t{head} * head_stride;
   }
 
-  static std::optional<LeanView> of(const View& v) {
-    LeanView lean{v.layer_stride, int32_t(v.slot.step[0]), int32_t(v.slot.step[1]),
-                  int32_t(v.head_stride)};
-    bool fits = lean.slot_step == v.slot.step[0] && lean.block_step == v.slot.step[1] &&
-                lean.head_stride == v.head_stride && v.slot.rank <= 2;
-    return fits ? std::optional(lean) : std::nullopt;
+  static std::optional<NarrowView> of(const View& v) {
+    NarrowView narrow{v.layer_stride, int32_t(v.slot.step[0]), int32_t(v.slot.step[1]),
+                      int32_t(v.head_stride)};
+    bool fits = narrow.slot_step == v.slot.step[0] && narrow.block_step == v.slot.step[1] &&
+                narrow.head_stride == v.head_stride && v.slot.rank <= 2;
+    return fits ? std::optional(narrow) : std::nullopt;
   }
-  bool operator==(const LeanView& o) const {
+  bool operator==(const NarrowView& o) const {
     return layer_stride == o.layer_stride && slot_step == o.slot_step &&
            block_step == o.block_step && head_stride == o.head_stride;
   }
 };
 
 // K and V differ only in their three addresses.
-struct LeanCoding {
-  uint32_t lines, width;
+struct ContiguousParams {
+  uint32_t head_rows, width;
   Divisor heads;
   Indices slots, layers;
   char *dense[2], *codes[2], *scales[2];
   uint32_t num_slots, num_layers, coded, tail;
   Divisor block;
-  LeanView code_view, scale_view;
+  NarrowView code_view, scale_view;
   uint32_t lanes;        // threads that share a scale
   uint32_t group_shift;  // from a thread's x to its scale
   uint32_t num_scales;
@@ -52,73 +53,74 @@ struct LeanCoding {
   bool computed;
   // Memory is written in sectors of 32 bytes, and part of one costs a read too unless it is in L2.
   // So where neighbouring tokens' scales share a sector, values and codes should leave L2 first.
-  bool passing;
+  bool streaming;
   // One head, one layer and scales that are powers of two, as in every packed format. Their calls
   // are short, so kernels that know this while compiling are faster.
   bool packed;
 
-  // With `teams`, the threads that share a scale must be able to exchange values.
-  static std::optional<LeanCoding> of(const Coding& c, bool teams) {
-    const Part &k = c.part[0], &v = c.part[c.parts - 1];
-    auto codes = LeanView::of(k.codes), scales = LeanView::of(k.scales);
+  // With `reduces`, the threads that share a scale must be able to exchange values.
+  static std::optional<ContiguousParams> of(const QuantizeParams& c, bool reduces) {
+    const KvView &k = c.kv[0], &v = c.kv[c.num_kv - 1];
+    auto codes = NarrowView::of(k.codes), scales = NarrowView::of(k.scales);
     Divisor block = (k.codes.slot.rank == 2 ? k.codes : k.scales).slot.place[0];
-    auto fits = [&](const Part& p) {
-      return p.whole && p.codes.column.rank == 1 && p.codes.column.step[0] == 1 &&
+    auto fits = [&](const KvView& p) {
+      return p.vectorizable && p.codes.column.rank == 1 && p.codes.column.step[0] == 1 &&
              p.code == k.code && p.scale == k.scale && p.width == k.width && p.coded == k.coded &&
              p.tail == k.tail && p.codes.heads == k.codes.heads &&
              p.codes.layers == k.codes.layers && p.codes.slot.size == k.codes.slot.size &&
-             p.scales.column.size == k.scales.column.size && LeanView::of(p.codes) == codes &&
-             LeanView::of(p.scales) == scales &&
+             p.scales.column.size == k.scales.column.size && NarrowView::of(p.codes) == codes &&
+             NarrowView::of(p.scales) == scales &&
              (p.codes.slot.rank < 2 || p.codes.slot.place[0].value == block.value) &&
              (p.scales.slot.rank < 2 || p.scales.slot.place[0].value == block.value);
     };
-    if (!c.chunked || bits_of(k.code) > 8 || !codes || !scales || !fits(k) || !fits(v)) return {};
+    if (!c.chunked || !c.dense_vectorizable) return {};
+    if (bits_of(k.code) > 8 || !codes || !scales || !fits(k) || !fits(v)) return {};
     uint32_t lanes = k.group.value / kChunk, log_lanes = ceil_log2(lanes);
     bool grouped = k.group.value < k.width;
     if ((grouped && lanes != 1u << log_lanes) || k.coded % k.group.value) return {};
-    if (teams) lanes = 1 << log_lanes;
-    if ((teams && lanes > kWarp) || k.width > kChunk * kCodingThreads) return {};
-    bool packed = c.parts == 1 && k.codes.heads == 1 && c.layers.step == 0 && k.computed &&
-                  k.recipe.power_of_two && (k.code == Code::kE4M3 || k.code == Code::kE2M1);
-    if (!packed && (k.code == Code::kE2M1 || k.coded < k.width)) return {};
-    return LeanCoding{c.rows * k.codes.heads,
-                      k.width,
-                      Divisor(k.codes.heads),
-                      c.slots,
-                      c.layers,
-                      {c.dense[0], c.dense[1]},
-                      {k.codes.data, v.codes.data},
-                      {k.scales.data, v.scales.data},
-                      k.codes.slot.size,
-                      k.codes.layers,
-                      k.coded,
-                      k.tail,
-                      block,
-                      *codes,
-                      *scales,
-                      lanes,
-                      log_lanes,
-                      k.scale == Scale::kNone ? 0 : k.scales.column.size,
-                      k.scale,
-                      k.recipe,
-                      k.computed,
-                      k.computed && 0 < scales->slot_step && scales->slot_step < 32,
-                      packed};
+    if (reduces) lanes = 1 << log_lanes;
+    if ((reduces && lanes > kWarp) || k.width > kChunk * kQuantizeThreads) return {};
+    bool packed = c.num_kv == 1 && k.codes.heads == 1 && c.layers.step == 0 && k.computed &&
+                  k.recipe.power_of_two && (k.code == Code::kE4M3 || bits_of(k.code) == 4);
+    if (!packed && (bits_of(k.code) == 4 || k.coded < k.width)) return {};
+    return ContiguousParams{c.rows * k.codes.heads,
+                            k.width,
+                            Divisor(k.codes.heads),
+                            c.slots,
+                            c.layers,
+                            {c.dense[0], c.dense[1]},
+                            {k.codes.data, v.codes.data},
+                            {k.scales.data, v.scales.data},
+                            k.codes.slot.size,
+                            k.codes.layers,
+                            k.coded,
+                            k.tail,
+                            block,
+                            *codes,
+                            *scales,
+                            lanes,
+                            log_lanes,
+                            k.scale == Scale::kNone ? 0 : k.scales.column.size,
+                            k.scale,
+                            k.recipe,
+                            k.computed,
+                            k.computed && 0 < scales->slot_step && scales->slot_step < 32,
+                            packed};
   }
 
-  // Whole teams, with a chunk for each thread.
+  // Whole reduces, with a chunk for each thread.
   uint32_t across() const { return ceil_div(width / kChunk, lanes) * lanes; }
 
-  // For `across` threads to a line, which take `depth` lines each.
-  Grid grid(uint32_t parts, uint32_t across, uint32_t depth) const {
-    dim3 threads(across, std::max(kCodingThreads / across, 1u));
-    return {dim3(ceil_div(lines, threads.y * depth), parts), threads};
+  // For `across` threads to a head row, which take `depth` head rows each.
+  Grid grid(uint32_t num_kv, uint32_t across, uint32_t depth) const {
+    dim3 threads(across, std::max(kQuantizeThreads / across, 1u));
+    return {dim3(ceil_div(head_rows, threads.y * depth), num_kv), threads};
   }
 
-  // Chunks that, if `passing`, are marked to be evicted first.
+  // Chunks that, if `streaming`, are marked to be evicted first.
   template <class C>
   __device__ C load(const char* address) const {
-    if (!passing) return C::load(address);
+    if (!streaming) return C::load(address);
     Bits<C> words[kWords<C>];
     for (int i = 0; i < kWords<C>; ++i)
       words[i] = __ldcs(reinterpret_cast<const Bits<C>*>(address) + i);
@@ -129,7 +131,7 @@ struct LeanCoding {
 
   template <class C>
   __device__ void store(char* address, const C& chunk) const {
-    if (!passing) return chunk.store(address);
+    if (!streaming) return chunk.store(address);
     Bits<C> words[kWords<C>];
     memcpy(words, &chunk, sizeof chunk);
     for (int i = 0; i < kWords<C>; ++i) __stcs(reinterpret_cast<Bits<C>*>(address) + i, words[i]);
@@ -143,63 +145,65 @@ struct LeanCoding {
   static constexpr int kWords = C::kBytes / sizeof(Bits<C>);
 };
 
-// Where a thread's line lies. It may be past the last.
+// Where a thread's head row lies. It may be past the last.
 template <bool Packed>
-struct Line {
-  uint32_t part, index, row, head, group, lane;
+struct HeadRow {
+  uint32_t kv, index, row, head, group, lane;
 
-  Line() = default;
-  // The `u`th of `depth` lines.
-  __device__ explicit Line(const LeanCoding& c, int u = 0, int depth = 1) {
-    part = Packed ? 0 : blockIdx.y;
+  HeadRow() = default;
+  // The `u`th of `depth` head rows.
+  __device__ explicit HeadRow(const ContiguousParams& c, int u = 0, int depth = 1) {
+    kv = Packed ? 0 : blockIdx.y;
     index = (blockIdx.x * depth + u) * blockDim.y + threadIdx.y;
-    row = Packed ? min(index, c.lines - 1) : min(index, c.lines - 1) / c.heads;
+    row = Packed ? min(index, c.head_rows - 1) : min(index, c.head_rows - 1) / c.heads;
     head = Packed ? 0 : index - row * c.heads.value;
     group = threadIdx.x >> c.group_shift;
     lane = threadIdx.x - group * c.lanes;
   }
 
-  __device__ uint32_t slot(const LeanCoding& c) const { return c.slots.at(row, row); }
-  __device__ uint32_t layer(const LeanCoding& c) const { return c.layers.at(Packed ? 0 : row, 0); }
+  __device__ uint32_t slot(const ContiguousParams& c) const { return c.slots.at(row, row); }
+  __device__ uint32_t layer(const ContiguousParams& c) const {
+    return c.layers.at(Packed ? 0 : row, 0);
+  }
 
   template <class T>
-  __device__ char* dense(const LeanCoding& c) const {
+  __device__ char* dense(const ContiguousParams& c) const {
     return c.dense[part] + uint64_t{index} * (c.width * (T::kBits / 8));
   }
 };
 
-// Where a line's codes and this thread's scale lie in the cache, if `exists`.
+// Where a head row's codes and this thread's scale lie in the cache, if `exists`.
 struct Place {
   bool exists, has_scale;
   char *codes, *scale;
 
   template <bool Packed>
-  __device__ Place(const LeanCoding& c, const Line<Packed>& line, uint32_t layer, uint32_t slot) {
-    exists = (line.index < c.lines) & (slot < c.num_slots) & (layer < c.num_layers);
-    has_scale = exists & (line.group < c.num_scales);
+  __device__ Place(const ContiguousParams& c, const HeadRow<Packed>& head_row, uint32_t layer,
+                   uint32_t slot) {
+    exists = (head_row.index < c.head_rows) & (slot < c.num_slots) & (layer < c.num_layers);
+    has_scale = exists & (head_row.group < c.num_scales);
     uint32_t block = slot / c.block;
-    int64_t code_offset = c.code_view.offset(layer, slot, block, line.head);
-    int64_t scale_offset = c.scale_view.offset(layer, slot, block, line.head) +
-                           (c.scale == Scale::kFloat ? 4 * line.group : line.group);
+    int64_t code_offset = c.code_view.offset(layer, slot, block, head_row.head);
+    int64_t scale_offset = c.scale_view.offset(layer, slot, block, head_row.head) +
+                           (c.scale == Scale::kFloat ? 4 * head_row.group : head_row.group);
     // Keeps this arithmetic here, where it overlaps the wait for memory.
     asm volatile("" : "+l"(code_offset), "+l"(scale_offset));
-    codes = c.codes[line.part] + code_offset;
-    scale = c.scales[line.part] + scale_offset;
+    codes = c.codes[head_row.part] + code_offset;
+    scale = c.scales[head_row.part] + scale_offset;
   }
 };
 
-// Calls `f` with the dense arrays' type, the codes' type, and `lean.packed` as a constant.
+// Calls `f` with the dense arrays' type, the codes' type, and `narrow.packed` as a constant.
 template <class F>
-void visit_lean(const Coding& c, const LeanCoding& lean, F&& f) {
+void visit_contiguous(const QuantizeParams& c, const ContiguousParams& narrow, F&& f) {
   visit_dense(c, [&](auto dense, auto) {
-    Code code = c.part[0].code;
-    std::true_type packed;
-    std::false_type other;
-    code == Code::kE2M1   ? f(dense, E2M1{}, packed)
-    : lean.packed         ? f(dense, E4M3{}, packed)
-    : code == Code::kE4M3 ? f(dense, E4M3{}, other)
-    : code == Code::kE5M2 ? f(dense, E5M2{}, other)
-                          : f(dense, I8{}, other);
+    visit<4, 8>(c.kv[0].code, [&](auto code) {
+      using T = decltype(code);
+      if constexpr (T::kBits == 4 || std::is_same_v<T, E4M3>) {
+        if (narrow.packed) return f(dense, code, std::true_type{});
+      }
+      if constexpr (T::kBits == 8) f(dense, code, std::false_type{});
+    });
   });
 }
 

@@ -6,7 +6,7 @@
 
 namespace jaxkv {
 
-constexpr int kCodingThreads = 256;
+constexpr int kQuantizeThreads = 256;
 
 // Numbers the pieces of a dense array `[rows, heads, width]`.
 struct Pieces {
@@ -18,19 +18,19 @@ struct Pieces {
   };
 
   Pieces() = default;
-  Pieces(uint32_t rows, const Part& part, uint32_t values)
-      : per_head(ceil_div(part.width, values)),
-        heads(part.codes.heads),
+  Pieces(uint32_t rows, const KvView& kv, uint32_t values)
+      : per_head(ceil_div(kv.width, values)),
+        heads(kv.codes.heads),
         count(rows * heads.value * per_head.value) {}
 
   __device__ Place operator[](uint32_t index) const {
-    uint32_t line = index / per_head, row = line / heads;
-    return {row, line - row * heads.value, index - line * per_head.value};
+    uint32_t head_row = index / per_head, row = head_row / heads;
+    return {row, head_row - row * heads.value, index - head_row * per_head.value};
   }
 };
 
 // The largest of a value among `lanes` neighbours, a power of two.
-__device__ __forceinline__ float team_max(float value, uint32_t lanes) {
+__device__ __forceinline__ float group_max(float value, uint32_t lanes) {
   JAXKV_UNROLL
   for (int step = 1; step < kWarp && step < lanes; step *= 2) {
     value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, step));
@@ -39,7 +39,7 @@ __device__ __forceinline__ float team_max(float value, uint32_t lanes) {
 }
 
 // Faster kernels for the usual shapes. They decline the rest.
-bool quantize_lean(const Coding& coding, Stream stream);
-bool dequantize_lean(const Coding& coding, Stream stream);
+bool quantize_contiguous(const QuantizeParams& params, Stream stream);
+bool dequantize_contiguous(const QuantizeParams& params, Stream stream);
 
 }  // namespace jaxkv

@@ -9,25 +9,31 @@ namespace jaxkv {
 // Values in a chunk, for rows and groups that are multiples of it. Other rows go value by value.
 constexpr int kChunk = 16;
 
-struct Coding {
+struct QuantizeParams {
   uint32_t rows;
-  uint32_t parts;
+  uint32_t num_kv;
   Indices slots, layers;
   Code value;  // the type of the dense arrays
   bool chunked;
-  char* dense[2];  // [rows, heads, width]
-  Part part[2];
+  bool dense_vectorizable;  // their chunks are aligned
+  char* dense[2];           // [rows, heads, width]
+  KvView kv[2];
 
   template <class T>
   JAXKV_INLINE char* values(int p, uint32_t row, uint32_t head, uint32_t at) const {
-    uint64_t line = uint64_t{row} * part[p].codes.heads + head;
-    return dense[p] + (line * part[p].width + at) * (T::kBits / 8);
+    uint64_t head_row = uint64_t{row} * kv[p].codes.heads + head;
+    return dense[p] + (head_row * kv[p].width + at) * (T::kBits / 8);
+  }
+
+  template <class In, int V>
+  JAXKV_INLINE Chunk<In, V> load_values(int p, uint32_t row, uint32_t head, uint32_t at) const {
+    return Chunk<In, V>::load(values<In>(p, row, head, at), In::kBits / 8, dense_vectorizable);
   }
 
   // Fills V values of a dense array.
   template <class Out, int V>
   JAXKV_INLINE void dequantize_chunk(int p, uint32_t row, uint32_t head, uint32_t at) const {
-    const Part& from = part[p];
+    const KvView& from = kv[p];
     uint32_t slot = slots.at(row, row), layer = layers.at(row, 0);
     Chunk<Out, V> chunk;
     if (from.codes.holds(layer, slot)) {
@@ -36,25 +42,21 @@ struct Coding {
       visit(from.code,
             [&](auto code) { chunk = from.dequantize<decltype(code), Out, V>(codes, at, scale); });
     }
-    chunk.store(values<Out>(p, row, head, at));
+    chunk.store(values<Out>(p, row, head, at), Out::kBits / 8, dense_vectorizable);
   }
 };
 
-void quantize(const Coding& coding, Stream stream);
-void dequantize(const Coding& coding, Stream stream);
-void rescale(const Coding& coding, const BlockIndex& index, Stream stream);
+void quantize(const QuantizeParams& params, Stream stream);
+void dequantize(const QuantizeParams& params, Stream stream);
+void rescale(const QuantizeParams& params, const BlockIndex& index, Stream stream);
 
 // Calls `f(T{}, V)` with the dense arrays' type and the chunk size as an integral constant.
 template <class F>
-void visit_dense(const Coding& coding, F&& f) {
-  auto with = [&](auto type) {
-    coding.chunked ? f(type, std::integral_constant<int, kChunk>{})
+void visit_dense(const QuantizeParams& params, F&& f) {
+  visit<16, 32>(params.value, [&](auto type) {
+    params.chunked ? f(type, std::integral_constant<int, kChunk>{})
                    : f(type, std::integral_constant<int, 1>{});
-  };
-  // `visit_value` is also device code, and so cannot call `f`.
-  coding.value == Code::kBF16  ? with(BF16{})
-  : coding.value == Code::kF16 ? with(F16{})
-                               : with(F32{});
+  });
 }
 
 }  // namespace jaxkv

@@ -48,35 +48,36 @@ __device__ __forceinline__ Chunk<E2M1, kChunk> to_fp4(const Chunk<BF16, kChunk>&
   return {{word(0), word(4)}};
 }
 
-// The first threads of a line also take half a chunk of its tail each. One warp then writes the
+// The first threads of a head row also take half a chunk of its tail each. One warp then writes the
 // whole row, which is faster than two where rows lie at random.
 template <class In, class T, bool Packed>
-__global__ void __launch_bounds__(kCodingThreads, 6)
-    quantize_lean_kernel(const __grid_constant__ LeanCoding c) {
-  const Line<Packed> line(c);
-  if (line.index >= c.lines) return;
+__global__ void __launch_bounds__(kQuantizeThreads, 6)
+    quantize_contiguous_kernel(const __grid_constant__ ContiguousParams c) {
+  const HeadRow<Packed> head_row(c);
+  if (head_row.index >= c.head_rows) return;
   const bool computed = Packed || c.computed;
   // A static scale comes first, as the test of its layer would wait for every load under way.
   float scale = 1;
   if (!computed && c.num_scales) {
-    if (uint32_t layer = line.layer(c); layer < c.num_layers)
-      scale = read<float>(c.scales[line.part] + c.scale_view.offset(layer, 0, 0, line.head));
+    if (uint32_t layer = head_row.layer(c); layer < c.num_layers)
+      scale =
+          read<float>(c.scales[head_row.part] + c.scale_view.offset(layer, 0, 0, head_row.head));
   }
-  const uint32_t layer = line.layer(c), slot = line.slot(c);
+  const uint32_t layer = head_row.layer(c), slot = head_row.slot(c);
   const uint32_t at = threadIdx.x * kChunk, in_tail = threadIdx.x * kHalf;
   const bool has_tail = Packed && c.coded + in_tail < c.width;
-  const char* dense = line.template dense<In>(c);
+  const char* dense = head_row.template dense<In>(c);
   Chunk<In, kChunk> values;
   Chunk<In, kHalf> tail;
   // A chunk of the tail may have a scale too.
   if (at < c.width) values = c.load<Chunk<In, kChunk>>(dense + at * (In::kBits / 8));
   if (has_tail) tail = c.load<Chunk<In, kHalf>>(dense + (c.coded + in_tail) * (In::kBits / 8));
-  const Place place(c, line, layer, slot);
+  const Place place(c, head_row, layer, slot);
 
   const Recipe recipe{c.recipe.floor, c.recipe.qmax, Packed || c.recipe.power_of_two};
   if (computed) {
-    scale = recipe.scale_for(team_max(amax_of(values), c.lanes));
-    if (place.has_scale & (line.lane == 0)) {
+    scale = recipe.scale_for(group_max(amax_of(values), c.lanes));
+    if (place.has_scale & (head_row.lane == 0)) {
       c.scale == Scale::kFloat ? write(place.scale, scale)
                                : write<uint8_t>(place.scale, to_bits(scale) >> 23);
     }
@@ -96,16 +97,16 @@ __global__ void __launch_bounds__(kCodingThreads, 6)
 
 }  // namespace
 
-bool quantize_lean(const Coding& c, Stream stream) {
-  auto lean = LeanCoding::of(c, c.part[0].computed);
-  if (!lean || (!lean->computed && lean->scale == Scale::kExponent)) return false;
-  const uint32_t tail = lean->width - lean->coded;
-  const uint32_t scaled = std::max(lean->coded, lean->num_scales * c.part[0].group.value);
+bool quantize_contiguous(const QuantizeParams& c, Stream stream) {
+  auto plan = ContiguousParams::of(c, c.kv[0].computed);
+  if (!plan || (!plan->computed && plan->scale == Scale::kExponent)) return false;
+  const uint32_t tail = plan->width - plan->coded;
+  const uint32_t scaled = std::max(plan->coded, plan->num_scales * c.kv[0].group.value);
   if (tail && (scaled > kWarp * kChunk || tail > kWarp * kHalf)) return false;
-  const uint32_t across = tail ? kWarp : lean->across();
-  visit_lean(c, *lean, [&](auto in, auto code, auto packed) {
-    launch(quantize_lean_kernel<decltype(in), decltype(code), packed.value>,
-           lean->grid(c.parts, across, 1), stream, *lean);
+  const uint32_t across = tail ? kWarp : plan->across();
+  visit_contiguous(c, *plan, [&](auto in, auto code, auto packed) {
+    launch(quantize_contiguous_kernel<decltype(in), decltype(code), packed.value>,
+           plan->grid(c.num_kv, across, 1), stream, *plan);
   });
   return true;
 }

@@ -6,7 +6,7 @@
 namespace jaxkv {
 namespace {
 
-constexpr int kWarps = kCodingThreads / kWarp;
+constexpr int kWarps = kQuantizeThreads / kWarp;
 
 // A grid of one block clears the index itself, which is quicker than a memset before it.
 __global__ void index_kernel(BlockIndex index, Indices slots) {
@@ -21,10 +21,10 @@ __global__ void index_kernel(BlockIndex index, Indices slots) {
 }
 
 template <class In, int V>
-__device__ __forceinline__ void rescale_block(const Coding& c, const BlockIndex& index, int p,
-                                              Divisor chunks, uint32_t layer, uint32_t head,
+__device__ __forceinline__ void rescale_block(const QuantizeParams& c, const BlockIndex& index,
+                                              int p, Divisor chunks, uint32_t layer, uint32_t head,
                                               uint32_t first) {
-  const Part& part = c.part[p];
+  const KvView& kv = c.kv[p];
   const uint32_t lane = threadIdx.x % kWarp;
   // Calls `f` with each chunk's slot, its start, and the row that the store brings for it, if any.
   auto for_each_chunk = [&](auto&& f) {
@@ -37,27 +37,25 @@ __device__ __forceinline__ void rescale_block(const Coding& c, const BlockIndex&
       }
     }
   };
-  auto values = [&](uint32_t row, uint32_t at) {
-    return Chunk<In, V>::load(c.values<In>(p, row, head, at));
-  };
+  auto values = [&](uint32_t row, uint32_t at) { return c.load_values<In, V>(p, row, head, at); };
 
-  float old = part.load_scale(layer, first, head, 0), amax = 0;
+  float old = kv.load_scale(layer, first, head, 0), amax = 0;
   for_each_chunk([&](uint32_t, uint32_t at, uint32_t row) {
     if (row < c.rows) amax = fmaxf(amax, values(row, at).decode().amax());
   });
   // Magnitudes are ordered as their bits are.
-  BlockScale scale(part, old, from_bits(__reduce_max_sync(kWholeWarp, to_bits(amax))));
+  BlockScale scale(kv, old, from_bits(__reduce_max_sync(kWholeWarp, to_bits(amax))));
   __syncwarp();
-  if (lane == 0) part.store_scale(layer, first, head, 0, scale.value);
+  if (lane == 0) kv.store_scale(layer, first, head, 0, scale.value);
 
   float inverse = 1 / scale.value;
-  visit_byte(part.code, [&](auto code) {
+  visit<8, 8>(kv.code, [&](auto code) {
     for_each_chunk([&](uint32_t slot, uint32_t at, uint32_t row) {
-      char* codes = part.codes.row(layer, slot, head);
+      char* codes = kv.codes.row(layer, slot, head);
       if (row < c.rows) {
-        part.quantize<decltype(code)>(codes, at, values(row, at), inverse);
+        kv.quantize<decltype(code)>(codes, at, values(row, at), inverse);
       } else if (scale.grew) {
-        part.shrink<decltype(code), V>(codes, at, scale.shrink);
+        kv.shrink<decltype(code), V>(codes, at, scale.shrink);
       }
     });
   });
@@ -65,12 +63,12 @@ __device__ __forceinline__ void rescale_block(const Coding& c, const BlockIndex&
 
 // Only the device knows how many blocks there are, so a fixed grid strides over them.
 template <class In, int V>
-__global__ void __launch_bounds__(kCodingThreads)
-    rescale_kernel(const __grid_constant__ Coding c, BlockIndex index, Divisor key_chunks,
+__global__ void __launch_bounds__(kQuantizeThreads)
+    rescale_kernel(const __grid_constant__ QuantizeParams c, BlockIndex index, Divisor key_chunks,
                    Divisor value_chunks, Divisor heads) {
   const int p = blockIdx.y;
   const uint32_t layer = c.layers.at(0, 0), units = index.num_blocks() * heads.value;
-  if (layer >= c.part[p].codes.layers) return;
+  if (layer >= c.kv[p].codes.layers) return;
   for (uint32_t unit = blockIdx.x * kWarps + threadIdx.x / kWarp; unit < units;
        unit += gridDim.x * kWarps) {
     uint32_t first = index.blocks()[unit / heads] * index.block_size;
@@ -81,20 +79,20 @@ __global__ void __launch_bounds__(kCodingThreads)
 }  // namespace
 
 void index_blocks(const BlockIndex& index, Indices slots, Stream stream) {
-  uint32_t blocks = ceil_div(index.rows, kCodingThreads);
+  uint32_t blocks = ceil_div(index.rows, kQuantizeThreads);
   if (blocks > 1)
     check(cudaMemsetAsync(index.data, 0xFF, index.bytes(), static_cast<cudaStream_t>(stream)));
-  launch(index_kernel, {blocks, kCodingThreads}, stream, index, slots);
+  launch(index_kernel, {blocks, kQuantizeThreads}, stream, index, slots);
 }
 
-void rescale(const Coding& c, const BlockIndex& index, Stream stream) {
-  uint32_t heads = c.part[0].codes.heads;
+void rescale(const QuantizeParams& c, const BlockIndex& index, Stream stream) {
+  uint32_t heads = c.kv[0].codes.heads;
   int64_t most = int64_t{std::min(index.rows, index.num_slots / index.block_size)} * heads;
-  dim3 blocks(std::min<int64_t>(ceil_div(most, kWarps), multiprocessors() * 32), c.parts);
+  dim3 blocks(std::min<int64_t>(ceil_div(most, kWarps), multiprocessors() * 32), c.num_kv);
   visit_dense(c, [&](auto in, auto chunk) {
     constexpr int V = decltype(chunk)::value;
-    launch(rescale_kernel<decltype(in), V>, {blocks, kCodingThreads}, stream, c, index,
-           Divisor(c.part[0].width / V), Divisor(c.part[c.parts - 1].width / V), Divisor(heads));
+    launch(rescale_kernel<decltype(in), V>, {blocks, kQuantizeThreads}, stream, c, index,
+           Divisor(c.kv[0].width / V), Divisor(c.kv[c.num_kv - 1].width / V), Divisor(heads));
   });
 }
 

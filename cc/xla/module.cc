@@ -3,8 +3,8 @@
 
 #include <cfenv>
 
-#include "xla/ffi/api/ffi.h"
-#include "xla/plan.h"
+#include "moves/params.h"
+#include "xla/targets.h"
 
 namespace jaxkv {
 namespace {
@@ -12,8 +12,10 @@ namespace {
 namespace ffi = xla::ffi;
 namespace nb = nanobind;
 
-using Target = void (*)(Reader&, Stream);
-using Plan = ffi::Span<const int64_t>;
+using Target = void (*)(Plan&, Stream);
+
+// `VERSION` in jaxkv/_xla/call.py. Exported programs carry their plans between releases.
+constexpr int64_t kPlanVersion = 2;
 
 // XLA's CPU threads flush subnormals to zero. Codes must not depend on that.
 struct DefaultFloatingPoint {
@@ -26,7 +28,7 @@ struct DefaultFloatingPoint {
 };
 
 ffi::Error execute(Target target, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   Plan plan, uint32_t in_place, Stream stream = nullptr) {
+                   ffi::Dictionary attributes, Stream stream = nullptr) {
   std::vector<Buffer> buffers;
   auto add = [&](ffi::AnyBuffer b) {
     buffers.push_back({static_cast<char*>(b.untyped_data()), int64_t(b.size_bytes())});
@@ -35,16 +37,20 @@ ffi::Error execute(Target target, ffi::RemainingArgs operands, ffi::RemainingRet
   for (size_t i = 0; i < results.size(); ++i) add(**results.get<ffi::AnyBuffer>(i));
   try {
     DefaultFloatingPoint floating_point;
+    auto version = attributes.get<int64_t>("version");
+    require(version.has_value() && *version == kPlanVersion,
+            "another release of jaxkv wrote it; export the program again");
+    Plan call(attributes, buffers);
     // The first results update the first operands. Where XLA fuses a call with a slice of one, it
     // can drop the alias and hand over a result that holds none of the operand's bytes.
-    require(in_place <= operands.size() && in_place <= results.size(), "too few buffers");
+    const uint32_t in_place =
+        call.integer("in_place", 0, std::min(operands.size(), results.size()));
     for (uint32_t i = 0; i < in_place; ++i) {
       Buffer from = buffers[i], to = buffers[operands.size() + i];
       require(from.bytes == to.bytes, "a result is not like its operand");
       if (from.data != to.data) copy_bytes(to.data, from.data, to.bytes, stream);
     }
-    Reader reader(plan.begin(), plan.size(), std::move(buffers));
-    target(reader, stream);
+    target(call, stream);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string("jaxkv: ") + error.what());
@@ -55,8 +61,7 @@ auto binding() {
   return ffi::Ffi::Bind()
       .RemainingArgs()
       .RemainingRets()
-      .Attr<Plan>("plan")
-      .Attr<uint32_t>("in_place")
+      .Attrs<ffi::Dictionary>()
 #ifdef JAXKV_CUDA_ARCHITECTURES
       .Ctx<ffi::PlatformStream<Stream>>()
 #endif
@@ -89,11 +94,11 @@ NB_MODULE(JAXKV_MODULE, m) {
   handlers["jaxkv_rescale"] = handler<targets::rescale>();
   handlers["jaxkv_resolve"] = handler<targets::resolve>();
   handlers["jaxkv_swap_in"] = handler<targets::swap_in>();
+  handlers["jaxkv_attend"] = handler<targets::attend>();
   m.attr("handlers") = handlers;
   m.attr("version") = JAXKV_VERSION;
   m.attr("ffi_version") = nb::str("{}.{}").format(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
 #ifdef JAXKV_CUDA_ARCHITECTURES
-  handlers["jaxkv_attend"] = handler<targets::attend>();
   m.attr("architectures") = JAXKV_CUDA_ARCHITECTURES;
   m.def("require_driver", require_driver);
 #endif

@@ -1,15 +1,64 @@
 #include "xla/plan.h"
 
-#include <utility>
-
 namespace jaxkv {
 namespace {
 
-// `VERSION` in jaxkv/_plan/call.py. Exported programs carry their plans between releases.
-constexpr int64_t kPlanVersion = 1;
-
 // Sizes times strides stay below this, so sums of a few cannot overflow.
 constexpr int64_t kMaxBytes = int64_t{1} << 48;
+
+Digit read_digit(Plan& plan) {
+  int64_t size = plan.integer("size");
+  return {size, plan.integer("stride", 0, kMaxBytes / (size + 1))};
+}
+
+View read_view(Plan& plan, int64_t column_bytes) {
+  Digit layer = plan.digit("layer"), head = plan.digit("head");
+  Axis slot = plan.axis("slot"), column = plan.axis("column");
+  int64_t bytes = reach(layer) + reach(head) + reach(slot) + reach(column) + column_bytes;
+  return {plan.address("address", bytes),
+          layer.size > 1 ? layer.stride : 0,
+          head.size > 1 ? head.stride : 0,
+          uint32_t(layer.size),
+          uint32_t(head.size),
+          Digits<3>(slot),
+          Digits<2>(column)};
+}
+
+KvView read_kv_view(Plan& plan) {
+  KvView kv{};
+  kv.code = plan.choice<Code>("code");
+  kv.computed = plan.flag("computed");
+  kv.recipe = {plan.real("floor"), plan.real("qmax"), plan.flag("power_of_two")};
+  kv.width = plan.integer("width", 1);
+  kv.coded = plan.integer("coded", 0, kv.width);
+  kv.tail = plan.integer("tail");
+  kv.group = Divisor(plan.integer("group", 1));
+
+  const int64_t bits = bits_of(kv.code), code_bytes = ceil_div(bits, 8);
+  kv.codes = plan.record("codes", [&](Plan& view) { return read_view(view, code_bytes); });
+  const int64_t columns = kv.codes.column.size;
+  require(columns >= (bits == 4 ? kv.coded / 2 : kv.coded), "a row is too short");
+  require(kv.coded == kv.width || kv.tail + int64_t{2} * (kv.width - kv.coded) <= columns,
+          "a row is too short for its tail");
+  kv.vectorizable = kv.codes.column.step[0] == code_bytes && kv.codes.alignment() == 16;
+
+  kv.scale = plan.choice<Scale>("scale");
+  require(plan.has("scales") == (kv.scale != Scale::kNone), "scales and their type disagree");
+  require(kv.scale != Scale::kNone || !kv.computed, "computed scales have no place");
+  if (kv.scale == Scale::kNone) return kv;
+  const int64_t scale_bytes = bytes_of(kv.scale);
+  kv.scales = plan.record("scales", [&](Plan& view) { return read_view(view, scale_bytes); });
+  require(kv.scales.column.size == 1 ||
+              (kv.scales.column.rank == 1 && kv.scales.column.step[0] == scale_bytes),
+          "a row's scales are apart");
+  require(kv.scales.layers == kv.codes.layers && kv.scales.heads == kv.codes.heads &&
+              kv.scales.slot.size == kv.codes.slot.size,
+          "codes and scales differ in shape");
+  kv.vectorizable &= kv.scales.alignment() >= scale_bytes;
+  return kv;
+}
+
+}  // namespace
 
 int64_t reach(Digit digit) { return digit.size ? (digit.size - 1) * digit.stride : 0; }
 
@@ -19,125 +68,60 @@ int64_t reach(const Axis& axis) {
   return bytes;
 }
 
-int64_t reach(const Strides& s, const Region& region) {
-  return reach(s.layer) + reach(s.row) + reach(s.word) +
-         reach(Digit{region.word / region.grain, s.grain_stride}) + region.grain;
+int64_t Plan::integer(Name name, int64_t low, int64_t high) {
+  int64_t value = get<int64_t>(name);
+  if (value < low || value > high) refuse(name, "is out of range");
+  return value;
 }
 
-bool power_of_two(int n) { return (n & (n - 1)) == 0; }
-
-}  // namespace
-
-Reader::Reader(const int64_t* fields, size_t count, std::vector<Buffer> buffers)
-    : next_(fields), end_(fields + count), buffers_(std::move(buffers)) {
-  require(integer() == kPlanVersion, "another release of jaxkv wrote it; export the program again");
+bool Plan::has(Name name) {
+  if (!fields_.contains(name)) refuse(name, "is missing");
+  return !fields_.contains<std::string_view>(name) || get<std::string_view>(name) != "None";
 }
 
-int64_t Reader::integer(int64_t low, int64_t high) {
-  require(next_ < end_, "it ends early");
-  require(low <= *next_ && *next_ <= high, "a field is out of range");
-  return *next_++;
+Buffer Plan::buffer(Name name) {
+  uint32_t index = get<uint32_t>(name);
+  if (index >= buffers_.size()) refuse(name, "is out of range");
+  return buffers_[index];
 }
 
-Buffer Reader::buffer() { return buffers_[integer(0, int64_t(buffers_.size()) - 1)]; }
-
-char* Reader::buffer(int64_t bytes) {
-  Buffer found = buffer();
-  require(bytes <= found.bytes, "a buffer is too small");
-  return found.data;
-}
-
-char* Reader::address(int64_t reach) {
-  Buffer found = buffer();
-  int64_t base = integer(0, kMaxBytes);
-  require(base + reach <= found.bytes, "a region reaches outside its buffer");
-  return found.data + base;
-}
-
-Indices Reader::indices(uint32_t rows) {
-  if (!flag()) return {};
-  Buffer found = buffer();
-  require(found.bytes == 4 || found.bytes >= int64_t{4} * rows, "there are too few indices");
+Indices Plan::indices(Name name, uint32_t rows) {
+  if (!has(name)) return {};
+  Buffer found = buffer(name);
+  if (found.bytes != 4 && found.bytes < int64_t{4} * rows) refuse(name, "is too small");
   return {reinterpret_cast<const int32_t*>(found.data), found.bytes != 4};
 }
 
-Digit Reader::digit() {
-  int64_t size = integer();
-  return {size, integer(0, kMaxBytes / (size + 1))};
+char* Plan::address(Name name, int64_t reach) {
+  return record(name, [&](Plan& address) {
+    Buffer found = address.buffer("buffer");
+    int64_t base = address.integer("base", 0, kMaxBytes);
+    if (base + reach > found.bytes) refuse(name, "reaches outside its buffer");
+    return found.data + base;
+  });
 }
 
-Axis Reader::axis() {
-  Axis axis;
-  for (int64_t rank = integer(0, kWordDigits); rank > 0; --rank) {
-    axis.push_back(digit());
-    require(0 < size_of(axis) && size_of(axis) <= kMaxIndex, "an axis is empty or too long");
+Digit Plan::digit(Name name) { return record(name, read_digit); }
+
+Axis Plan::axis(Name name) {
+  Axis axis = list(name, read_digit);
+  int64_t size = 1;
+  for (Digit digit : axis) {
+    size *= digit.size;
+    if (size == 0 || size > kMaxIndex) refuse(name, "is empty or too long");
   }
   return axis;
 }
 
-View Reader::view(int64_t column_bytes) {
-  Digit layer = digit(), head = digit();
-  Axis slot = axis(), column = axis();
-  char* data = address(reach(layer) + reach(head) + reach(slot) + reach(column) + column_bytes);
-  return {data,
-          layer.stride,
-          head.stride,
-          uint32_t(layer.size),
-          uint32_t(head.size),
-          Digits<3>(slot),
-          Digits<2>(column)};
+KvView Plan::kv_view(Name name) { return record(name, read_kv_view); }
+
+void Plan::finish() const {
+  if (num_read_ == fields_.size()) return;
+  std::string names;
+  for (Name name : fields_) names.append(names.empty() ? "one of " : ", ").append(name);
+  refuse(names, "is surplus");
 }
 
-Part Reader::part() {
-  Part p{};
-  p.code = choice(Code::kE2M1);
-  p.scale = choice(Scale::kExponent);
-  p.computed = flag();
-  p.recipe.power_of_two = flag();
-  p.whole = flag();
-  p.width = integer(1);
-  p.coded = integer(0, p.width);
-  p.tail = integer();
-  p.group = Divisor(integer(1));
-  p.recipe.floor = real();
-  p.recipe.qmax = real();
-  int64_t bits = bits_of(p.code);
-  p.codes = view(ceil_div(bits, 8));
-  int64_t columns = p.codes.column.size;
-  require(columns >= (bits == 4 ? p.coded / 2 : p.coded), "a row is too short");
-  require(p.coded == p.width || p.tail + int64_t{2} * (p.width - p.coded) <= columns,
-          "a row is too short for its tail");
-  require(p.scale != Scale::kNone || !p.computed, "computed scales have no place");
-  if (p.scale == Scale::kNone) return p;
-  int64_t scale_bytes = p.scale == Scale::kFloat ? 4 : 1;
-  p.scales = view(scale_bytes);
-  require(p.scales.column.size == 1 ||
-              (p.scales.column.rank == 1 && p.scales.column.step[0] == scale_bytes),
-          "a row's scales are apart");
-  require(p.scales.layers == p.codes.layers && p.scales.heads == p.codes.heads &&
-              p.scales.slot.size == p.codes.slot.size,
-          "codes and scales differ in shape");
-  return p;
-}
-
-Strides Reader::strides() { return {digit(), axis(), axis(), integer(0, kMaxBytes)}; }
-
-std::vector<Region> Reader::regions() {
-  std::vector<Region> regions(integer(0, end_ - next_));
-  for (Region& r : regions) {
-    r.word = integer(1, 16);
-    r.grain = integer(1, r.word);
-    r.span = integer(1, 32);
-    require(power_of_two(r.word) && power_of_two(r.grain) && power_of_two(r.span) &&
-                (r.grain == r.word || (r.word == 16 && r.grain <= 4)),
-            "no kernel moves such words");
-    r.source = strides();
-    r.target = strides();
-    require(size_of(r.source.word) == size_of(r.target.word), "rows differ in length");
-    r.pairs.resize(integer(1, end_ - next_));
-    for (Pair& pair : r.pairs) pair = {address(reach(r.source, r)), address(reach(r.target, r))};
-  }
-  return regions;
-}
+void Plan::refuse(Name name, const char* problem) { malformed(std::string(name) + " " + problem); }
 
 }  // namespace jaxkv

@@ -1,68 +1,108 @@
-// Reads a plan: the list of integers that jaxkv/_plan writes for one call.
+// Reads a plan: the nested, named attributes that jaxkv/_xla/call.py writes for one call.
 //
-// Python has checked the shapes. This checks only what protects memory: that the furthest byte a
-// description can reach lies inside its buffer.
+// Python has checked the shapes. This checks what protects memory: that each field is there under
+// its name, that none is left over, and that nothing it describes reaches outside its buffer.
 #pragma once
 
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/format.h"
-#include "moves/params.h"
+#include "xla/ffi/api/ffi.h"
 
 namespace jaxkv {
 
+// XLA may pass a slice of a larger buffer, so `data` is aligned only for its element type.
 struct Buffer {
   char* data;
   int64_t bytes;
 };
 
-class Reader {
+// One named tuple of a plan.
+class Plan {
  public:
-  // `buffers` holds the operands, then the results.
-  Reader(const int64_t* fields, size_t count, std::vector<Buffer> buffers);
+  using Name = std::string_view;
 
-  int64_t integer(int64_t low = 0, int64_t high = kMaxIndex);
-  bool flag() { return integer(0, 1); }
-  float real() { return from_bits(integer(0, UINT32_MAX)); }
+  // `buffers` holds the operands, then the results.
+  Plan(xla::ffi::Dictionary fields, const std::vector<Buffer>& buffers)
+      : fields_(fields), buffers_(buffers) {}
+
+  int64_t integer(Name name, int64_t low = 0, int64_t high = kMaxIndex);
+  bool flag(Name name) { return get<bool>(name); }
+  float real(Name name) { return get<float>(name); }
+
+  // The value of an enumeration that `name_of` spells as the field does.
   template <class Enum>
-  Enum choice(Enum last) {
-    return static_cast<Enum>(integer(0, static_cast<int>(last)));
+  Enum choice(Name name) {
+    const std::string_view given = get<std::string_view>(name);
+    for (int value = 0; const char* known = name_of(Enum(value)); ++value) {
+      if (given == known) return Enum(value);
+    }
+    refuse(name, "is out of range");
   }
 
-  Buffer buffer();
-  // A buffer that must hold at least `bytes`.
-  char* buffer(int64_t bytes);
-  // A buffer and a base offset, from which `reach` bytes must be inside it.
-  char* address(int64_t reach);
-  // An int32 buffer of one value or of `rows`; or none.
-  Indices indices(uint32_t rows);
+  // False if the field is None, which this reads. Otherwise it is still to be read.
+  bool has(Name name);
 
-  Digit digit();
-  Axis axis();
-  View view(int64_t column_bytes);
-  Part part();
-  // A list of regions, for rows that `Selection`s choose.
-  std::vector<Region> regions();
+  // What `read(Plan&)` makes of a nested tuple, each of whose fields it must read once.
+  template <class F>
+  auto record(Name name, F read) {
+    Plan nested(get<xla::ffi::Dictionary>(name), buffers_);
+    auto result = read(nested);
+    nested.finish();
+    return result;
+  }
+
+  template <class F>
+  auto list(Name name, F read) {
+    return record(name, [&](Plan& items) {
+      std::vector<decltype(read(items))> results;
+      for (size_t at = 0; at < items.fields_.size(); ++at) {
+        results.push_back(items.record(std::to_string(at), read));
+      }
+      return results;
+    });
+  }
+
+  Buffer buffer(Name name);
+
+  // A buffer of at least `rows` times `columns` elements.
+  template <class T>
+  T* array(Name name, int64_t rows, int64_t columns = 1) {
+    const Buffer found = buffer(name);
+    if (columns && rows > found.bytes / int64_t(sizeof(T)) / columns) refuse(name, "is too small");
+    if (alignment(found.data) % alignof(T)) refuse(name, "is misaligned");
+    return reinterpret_cast<T*>(found.data);
+  }
+
+  // An int32 buffer of one value or of `rows`; or None.
+  Indices indices(Name name, uint32_t rows);
+  // A buffer and an offset, from which `reach` bytes must be inside it.
+  char* address(Name name, int64_t reach);
+  Digit digit(Name name);
+  Axis axis(Name name);
+  KvView kv_view(Name name);
 
  private:
-  Strides strides();
+  template <class T>
+  T get(Name name) {
+    auto value = fields_.get<T>(name);
+    if (!value.has_value()) refuse(name, "is missing or of another type");
+    ++num_read_;
+    return *value;
+  }
 
-  const int64_t *next_, *end_;
-  std::vector<Buffer> buffers_;
+  void finish() const;
+  [[noreturn]] static void refuse(Name name, const char* problem);
+
+  xla::ffi::Dictionary fields_;
+  const std::vector<Buffer>& buffers_;
+  size_t num_read_ = 0;
 };
 
-// One function for each FFI target: it reads its plan and enqueues the work.
-namespace targets {
-void move(Reader& plan, Stream stream);
-void fork(Reader& plan, Stream stream);
-void join(Reader& plan, Stream stream);
-void quantize(Reader& plan, Stream stream);
-void dequantize(Reader& plan, Stream stream);
-void index_blocks(Reader& plan, Stream stream);
-void rescale(Reader& plan, Stream stream);
-void resolve(Reader& plan, Stream stream);
-void swap_in(Reader& plan, Stream stream);
-void attend(Reader& plan, Stream stream);
-}  // namespace targets
+// The bytes from an index's first element to its last.
+int64_t reach(Digit digit);
+int64_t reach(const Axis& axis);
 
 }  // namespace jaxkv

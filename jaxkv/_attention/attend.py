@@ -15,7 +15,7 @@ from jaxkv._attention.plan import Options, attention
 from jaxkv._cache import arguments as _arguments
 from jaxkv._cache.arguments import MAX_INDEX, Indices, Layer
 from jaxkv._cache.cache import Cache, expect_cache
-from jaxkv._tokens.plan import VALUES
+from jaxkv._cache.format import VALUES
 from jaxkv._xla import checks as _checks
 from jaxkv._xla import native as _native
 from jaxkv._xla import sharding as _sharding

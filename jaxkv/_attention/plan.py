@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv._cache.cache import Cache
-from jaxkv._tokens import plan as coding
-from jaxkv._tokens.plan import Part
-from jaxkv._xla.call import Buffer, optional
+from jaxkv._cache.kv_view import KvView, kv_views
+from jaxkv._xla.call import Buffer
 
 MOST_TOKENS = 8
 HEAD_STEP, WIDEST_HEAD = 16, 256
@@ -30,17 +29,19 @@ class Options(NamedTuple):
 class Attention(NamedTuple):
     """`Attention` in cc/core/attend.h."""
 
-    key: Part
-    value: Part
+    key: KvView
+    value: KvView
     block_size: int
     batch: int
     tokens: int
     group: int
     table_width: int
-    options: Options
-    type: int
+    scale: float
+    window: int
+    soft_cap: float
+    type: np.dtype
     workers: int
-    layers: tuple[Buffer, ...]
+    layers: Buffer | None
     tables: Buffer
     lengths: Buffer
     query: Buffer
@@ -61,7 +62,7 @@ def attention(
     spec, (batch, tokens, heads, _) = cache.spec, query.shape
     if tokens > MOST_TOKENS or query.dtype not in QUERIES or cache.arrays[0].dtype not in CODES:
         return None
-    key, value = coding.parts(cache)
+    key, value = kv_views(cache)
     if not (_is_readable(key) and _is_readable(value)):
         return None
 
@@ -78,10 +79,10 @@ def attention(
         tokens=tokens,
         group=group,
         table_width=tables.shape[1],
-        options=options,
-        type=coding.VALUES.index(query.dtype),
+        **options._asdict(),
+        type=query.dtype,
         workers=workers,
-        layers=optional(layer),
+        layers=layer,
         tables=tables,
         lengths=lengths,
         query=query,
@@ -90,13 +91,13 @@ def attention(
     )
 
 
-def _is_readable(part: Part) -> bool:
+def _is_readable(part: KvView) -> bool:
     """Whether each row is one run of 16-byte words that fits a warp's registers."""
     codes = part.codes
     strides = (digit.stride for digit in (codes.layer, codes.head, *codes.slot))
     return (
         part.width % HEAD_STEP == 0
         and part.width <= WIDEST_HEAD
-        and codes.column == ((part.width, coding.CODES[part.code].itemsize),)
+        and codes.column == ((part.width, part.code.itemsize),)
         and all(offset % 16 == 0 for offset in (codes.address.base, *strides))
     )

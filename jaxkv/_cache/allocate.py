@@ -15,7 +15,6 @@ from jaxkv import layouts
 from jaxkv._cache import arguments as _arguments
 from jaxkv._cache.cache import Cache, Kind, MeshAxis, check_size, expect_cache, mesh_axes, partition
 from jaxkv._cache.spec import ArraySpec, CacheSpec
-from jaxkv.formats import Packed
 
 HOST = "pinned_host"
 
@@ -160,7 +159,7 @@ def _allocate(
     static, leaves = static_scales(spec, scales), spec._scales(num_blocks)
     arrays = tuple(map(zeros, spec._arrays(num_blocks)))
     made = map(own_copy, static, leaves) if static else map(zeros, leaves)
-    return Cache(arrays, tuple(made), Kind.of(spec, isinstance(spec.format, Packed)))
+    return Cache(arrays, tuple(made), Kind.of(spec, bool(spec._format.page)))
 
 
 def _held(array: jax.Array, sharding: Sharding | None) -> jax.Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxkv import layouts
 from jaxkv._cache import arguments as _arguments
+from jaxkv._cache.format import Format, describe
 from jaxkv.formats import Packed, Scaled
 
 MAX_BLOCK_BYTES = 2**31 - 1
@@ -115,29 +116,30 @@ class CacheSpec:
         return self.head_dim, self.value_dim or self.head_dim
 
     @property
+    def _format(self) -> Format:
+        return describe(self.format)
+
+    @property
     def _dtype(self) -> np.dtype:
         """Of the arrays."""
-        if isinstance(self.format, Packed):
-            return np.dtype(np.uint8)
-        return self.format.dtype if isinstance(self.format, Scaled) else self.format
+        return np.dtype(np.uint8) if self._format.page else self._format.code
 
     @property
     def _plain(self) -> bool:
         """Whether values are stored as they are."""
-        return isinstance(self.format, np.dtype)
+        return self._format.scale is None
 
     @property
     def _per(self) -> str | None:
-        return self.format.per if isinstance(self.format, Scaled) else None
+        return self._format.per
 
     @property
     def _static(self) -> bool:
-        return self._per in ("tensor", "head")
+        return self._format.static
 
     def _arrays(self, num_blocks: int) -> tuple[ArraySpec, ...]:
-        if isinstance(self.format, Packed):
-            page_bytes = self.format._page_bytes(self.block_size)
-            return (self._array("L P D", num_blocks, page_bytes, self._dtype),)
+        if page := self._format.page:
+            return (self._array("L P D", num_blocks, page.nbytes(self.block_size), self._dtype),)
         pairs = zip(self.layout._arrays, self._widths)
         return tuple(self._array(axes, num_blocks, width, self._dtype) for axes, width in pairs)
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxkv._cache.cache import Cache
+from jaxkv._cache.format import Page
 from jaxkv._cache.spec import ArraySpec
 from jaxkv._xla.call import Buffer
-from jaxkv.formats import Packed
 
 
 class Digit(NamedTuple):
@@ -75,8 +75,8 @@ def alignment(*offsets: int | Digit) -> int:
 def parts(cache: Cache) -> list[tuple[View, View | None]]:
     """For K and any V, the codes and any scales."""
     spec = cache.spec
-    if isinstance(spec.format, Packed):
-        return [_packed(cache, spec.format)]
+    if page := spec._format.page:
+        return [_packed(cache, page)]
     arrays, scales = spec._arrays(cache.num_blocks), spec._scales(cache.num_blocks)
     views = []
     for part in range(len(spec._widths)):
@@ -88,8 +88,8 @@ def parts(cache: Cache) -> list[tuple[View, View | None]]:
 
 def moving(cache: Cache) -> list[View]:
     """What travels with a token or a block: all but static scales and those inside a data row."""
-    spec = cache.spec
-    apart = not (spec._static or (isinstance(spec.format, Packed) and spec.format._inline))
+    format = cache.spec._format
+    apart = not (format.static or (format.page and format.page.inline))
     return [view for part in parts(cache) for view in part[: 1 + apart] if view]
 
 
@@ -121,8 +121,8 @@ def _view(buffer: Buffer, array: ArraySpec, part: int = 0, flat: bool = False) -
     return View(buffer, part * strides.get("2", 0), array.dtype, layer, block, token, head, column)
 
 
-def _packed(cache: Cache, format: Packed) -> tuple[View, View]:
-    (buffer,), tokens = cache.arrays, cache.spec.block_size
+def _packed(cache: Cache, page: Page) -> tuple[View, View]:
+    (buffer,), tokens, format = cache.arrays, cache.spec.block_size, cache.spec._format
     block = Digit(cache.num_blocks, buffer.shape[-1])
     layer = Digit(cache.spec.num_layers or 1, block.size * block.stride)
 
@@ -130,10 +130,8 @@ def _packed(cache: Cache, format: Packed) -> tuple[View, View]:
         column = Digit(width, dtype.itemsize)
         return View(buffer, base, dtype, layer, block, (Digit(tokens, stride),), Digit(), (column,))
 
-    row = format._data_bytes
-    only_codes = row == format.width  # as opposed to mixed rows and FP4
-    codes = rows(0, np.dtype(format._code if only_codes else np.uint8), row, row)
-    base, stride = (
-        (format._code_bytes, row) if format._inline else (tokens * row, format._scale_bytes)
-    )
-    return codes, rows(base, np.dtype(format._scale), stride, format._num_scales)
+    row, scale = page.row_bytes, np.dtype(format.scale)
+    only_codes = row == cache.spec.head_dim  # as opposed to mixed rows and FP4
+    codes = rows(0, format.code if only_codes else np.dtype(np.uint8), row, row)
+    base, stride = (page.code_bytes, row) if page.inline else (tokens * row, page.scale_bytes)
+    return codes, rows(base, scale, stride, page.scale_bytes // scale.itemsize)

@@ -10,7 +10,6 @@ from jaxkv import layouts
 from jaxkv._cache.allocate import HOST, expect_spec, static_scales
 from jaxkv._cache.cache import Cache, Kind, on_host
 from jaxkv._cache.spec import CacheSpec
-from jaxkv.formats import Packed
 
 
 def wrap(spec: CacheSpec, *arrays: Any, scales: Sequence[Any] | None = None) -> Cache:
@@ -34,7 +33,7 @@ def wrap(spec: CacheSpec, *arrays: Any, scales: Sequence[Any] | None = None) -> 
             f"the first array must be {expected[0].names} for {spec}, got shape {arrays[0].shape}; "
             "reshape it, keeping axes of size 1"
         )
-    kind = Kind.of(spec, flat or isinstance(spec.format, Packed))
+    kind = Kind.of(spec, flat or bool(spec._format.page))
     cache = Cache(arrays, _scales(spec, scales), kind)
     if cache.spec != spec:
         raise ValueError(f"arrays of shape {arrays[0].shape} make {cache.spec}, but spec is {spec}")

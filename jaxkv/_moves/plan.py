@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxkv._cache.view import Address, Axis, Digit, View, alignment, merge
-from jaxkv._xla.call import Buffer, optional
+from jaxkv._xla.call import Buffer
 
 
 class Strides(NamedTuple):
@@ -20,7 +20,7 @@ class Pair(NamedTuple):
 
 
 class Region(NamedTuple):
-    """`Region` in cc/core/move.h."""
+    """`Region` in cc/moves/params.h."""
 
     word: int
     grain: int
@@ -31,18 +31,19 @@ class Region(NamedTuple):
 
 
 class Selection(NamedTuple):
-    rows: tuple[Buffer, ...]
-    layers: tuple[Buffer, ...]
+    rows: Buffer | None
+    layers: Buffer | None
 
 
 class Move(NamedTuple):
-    """`Move` in cc/core/move.h."""
+    """`Move` in cc/moves/params.h."""
 
     rows: int
     source: Selection
     target: Selection
     fill: bool
-    link: int
+    from_host: bool
+    to_host: bool
     regions: list[Region]
 
 
@@ -55,7 +56,7 @@ class _Step(NamedTuple):
 
 def select(rows: Buffer | None = None, layer: Buffer | None = None) -> Selection:
     """Without `rows`, row i is block or slot i. Without `layer`, it is the view's first."""
-    return Selection(optional(rows), optional(layer))
+    return Selection(rows, layer)
 
 
 def move(
@@ -71,9 +72,9 @@ def move(
 
     A row spans all the views' layers, unless a selection picks one at run time.
     """
-    link = any(a.buffer.host for a, _ in pairs) + 2 * any(b.buffer.host for _, b in pairs)
+    from_host, to_host = (any(x.buffer.host for x in side) for side in zip(*pairs))
     all_layers = not (source.layers or target.layers)
-    return Move(rows, source, target, fill, link, regions(pairs, blocks, all_layers))
+    return Move(rows, source, target, fill, from_host, to_host, regions(pairs, blocks, all_layers))
 
 
 def clear(views: list[View], blocks: Buffer) -> Move:

@@ -8,9 +8,9 @@ from jaxkv._cache import view
 from jaxkv._cache.arguments import MAX_INDEX
 from jaxkv._cache.cache import Cache
 from jaxkv._moves import plan as move
-from jaxkv._xla.call import Buffer, Call, optional
+from jaxkv._xla.call import Buffer, Call
 
-# As in cc/core/sparse.h.
+# As in cc/sparse/params.h.
 MAX_ENTRIES = 32768
 _MAX_SHARED_COLUMNS = 4096
 
@@ -18,7 +18,7 @@ Array = TypeVar("Array")
 
 
 class Resolve(NamedTuple):
-    """What cc/ffi/sparse.cc reads into a `Resolve`."""
+    """What cc/sparse/handler.cc reads into a `Resolve`."""
 
     num_requests: int
     entries: int
@@ -30,9 +30,9 @@ class Resolve(NamedTuple):
     narrow: bool
     max_length: int
     host_size: int
-    requests: tuple[Buffer, ...]
-    lengths: tuple[Buffer, ...]
-    layer: tuple[Buffer, ...]
+    requests: Buffer | None
+    lengths: Buffer
+    layer: Buffer | None
     selected: Buffer
     entry_slots: Buffer
     host_slots: Buffer
@@ -50,8 +50,8 @@ class Resolve(NamedTuple):
 
 class SwapIn(NamedTuple):
     resolve: Resolve
-    host_layer: tuple[Buffer, ...]
-    cache_layer: tuple[Buffer, ...]
+    host_layer: Buffer | None
+    cache_layer: Buffer | None
     regions: list[move.Region]
 
 
@@ -78,7 +78,7 @@ def swap_in(
     layers = [x.spec.num_layers for x in (host, cache)]
     fewest = min(filter(None, [lookup.layers, *layers]))
     lookup = lookup._replace(layers=fewest, host_size=host._num_slots)
-    host_layer, cache_layer = (optional(batch.layer if count else None) for count in layers)
+    host_layer, cache_layer = (batch.layer if count else None for count in layers)
     pairs = zip(view.moving(host), view.moving(cache), strict=True)
     regions = move.regions(pairs, blocks=False, all_layers=False)
     plan = SwapIn(lookup, host_layer, cache_layer, regions)
@@ -106,9 +106,9 @@ def _lookup(hot: tuple[Buffer, ...], batch: Batch[Buffer], group_size: int) -> R
         narrow=lru.dtype == np.int16,
         max_length=batch.host_slots.shape[1],
         host_size=MAX_INDEX,
-        requests=optional(batch.requests),
-        lengths=optional(batch.lengths),
-        layer=optional(batch.layer),
+        requests=batch.requests,
+        lengths=batch.lengths,
+        layer=batch.layer,
         selected=batch.selected,
         entry_slots=entry_slots,
         host_slots=batch.host_slots,

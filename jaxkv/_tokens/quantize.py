@@ -5,7 +5,7 @@ import numpy as np
 
 from jaxkv._cache.arguments import MAX_INDEX
 from jaxkv._cache.cache import Cache
-from jaxkv._tokens import plan as coding
+from jaxkv._tokens import plan
 from jaxkv._xla.call import Buffer, Call
 from jaxkv._xla.primitive import Operation, read_by_row
 from jaxkv._xla.sharding import ByHead
@@ -39,22 +39,22 @@ def dequantize(cache: Cache, slots: Buffer, layer: Buffer | None, *, dtype: np.d
 @Operation
 def index_blocks(slots: Buffer, *, block_size: int, num_slots: int) -> Call:
     """Which blocks a store touches, and which of its rows goes to each slot."""
-    index = coding.block_index(slots.shape[0], block_size, num_slots)
-    return Call("index_blocks", coding.Indexing(index, (slots,)), index.buffer)
+    index = plan.block_index(slots.shape[0], block_size, num_slots)
+    return Call("index_blocks", plan.IndexBlocks(index, slots), index.buffer)
 
 
 @Operation
 def rescale(cache: Cache, layer: Buffer | None, rows: list[Buffer], table: Buffer) -> Call:
-    index = coding.block_index(rows[0].shape[0], cache.spec.block_size, cache._num_slots)
-    plan = coding.Rescaling(index._replace(buffer=table), _plan(cache, None, layer, rows))
-    return Call("rescale", plan, cache)
+    index = plan.block_index(rows[0].shape[0], cache.spec.block_size, cache._num_slots)
+    both = plan.Rescale(index._replace(buffer=table), _plan(cache, None, layer, rows))
+    return Call("rescale", both, cache)
 
 
 def _plan(
     cache: Cache, slots: Buffer | None, layer: Buffer | None, rows: list[Buffer]
-) -> coding.Coding:
-    plan = coding.coding(cache, slots, layer, rows)
-    limit = MAX_INDEX * (coding.CHUNK // 2 if plan.chunked else 1)
+) -> plan.Quantize:
+    planned = plan.quantize(cache, slots, layer, rows)
+    limit = MAX_INDEX * (plan.CHUNK // 2 if planned.chunked else 1)
     if (values := max(int(np.prod(x.shape)) for x in rows)) > limit:
         raise ValueError(f"one call converts at most {limit} values, got {values}; use fewer slots")
-    return plan
+    return planned

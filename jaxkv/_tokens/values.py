@@ -10,9 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkv._cache import arguments as _arguments
 from jaxkv._cache.arguments import MAX_INDEX, Indices, Layer
 from jaxkv._cache.cache import Cache, expect_cache
+from jaxkv._cache.format import PLAIN_FLOATS, VALUES
 from jaxkv._moves import primitives as _copying
-from jaxkv._tokens import quantize as _coding
-from jaxkv._tokens.plan import CODES, VALUES
+from jaxkv._tokens import quantize
 from jaxkv._xla import checks as _checks
 from jaxkv._xla.sharding import ByHead
 
@@ -65,7 +65,7 @@ def store(
         return _copying.scatter([cache], slots.ravel(), index, ByHead(rows))[0]
     if rows[0].dtype != rows[-1].dtype:
         rows = [x.astype(jnp.float32) for x in rows]
-    return _coding.store(cache, slots.ravel(), index, rows)
+    return quantize.store(cache, slots.ravel(), index, rows)
 
 
 def load(
@@ -89,8 +89,8 @@ def load(
         )
     if not slots.size:
         rows = [jnp.zeros((0, spec.num_heads, width), dtype) for width in spec._widths]
-    elif not plain or (dtype != spec.format and dtype in VALUES and _is_code(spec.format)):
-        rows = _coding.dequantize(cache, slots.ravel(), index, dtype=dtype)
+    elif not plain or (dtype != spec.format and dtype in VALUES and spec.format in PLAIN_FLOATS):
+        rows = quantize.dequantize(cache, slots.ravel(), index, dtype=dtype)
     else:
         rows = [x.astype(dtype) for x in _copying.gather([cache], slots.ravel(), index)]
     return one_or_two([x.reshape(*slots.shape, *x.shape[1:]) for x in rows])
@@ -132,18 +132,13 @@ def _holds(dtype: np.dtype, stored: np.dtype) -> bool:
     return dtype == stored or (dtype.itemsize > stored.itemsize and np.can_cast(stored, dtype))
 
 
-def _is_code(dtype: np.dtype) -> bool:
-    """Whether the kernels cast to and from this plain format."""
-    return dtype in CODES and jnp.issubdtype(dtype, jnp.floating)
-
-
 def _storable(name: str, x: jax.Array, format: Any) -> jax.Array:
     """`x` in a plain format's own type, or in one that the kernels encode."""
     plain = isinstance(format, np.dtype)
     if plain and x.dtype == format:
         return x
     floats = x.dtype in VALUES or x.dtype == np.float64
-    if floats and (not plain or _is_code(format)):
+    if floats and (not plain or format in PLAIN_FLOATS):
         return x if x.dtype in VALUES else x.astype(jnp.float32)
     if floats and jnp.issubdtype(format, jnp.floating):
         limits = jnp.finfo(format)

@@ -1,13 +1,13 @@
-"""A call to a handler, and its plan as the integers that the handler reads."""
+"""A call to a handler, and its plan as the named attributes that the handler reads."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-VERSION = 1
-"""`kPlanVersion` in cc/ffi/reader.cc. Exported programs carry their plans between releases."""
+VERSION = 2
+"""`kPlanVersion` in cc/xla/module.cc. Exported programs carry their plans between releases."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,8 +27,8 @@ class Call(NamedTuple):
     """What a planner returns.
 
     Attributes:
-        target: The handler's name in cc/ffi/module.cc, without `jaxkv_`.
-        plan: See `fields`. A buffer in it that is no operand or result is device scratch.
+        target: The handler's name in cc/xla/module.cc, without `jaxkv_`.
+        plan: See `attributes`. A buffer in it that is no operand or result is device scratch.
         results: A pytree of buffers. An operand among them is updated in place.
         ordered: Whether XLA must keep the call even if nothing uses its results.
         of_indices: The results that no cache affects. Inside `shard_map` they do not vary with one.
@@ -41,19 +41,17 @@ class Call(NamedTuple):
     of_indices: tuple[Buffer, ...] = ()
 
 
-def fields(plan: Any) -> Iterator[int | Buffer]:
-    """A named tuple gives its fields, any other sequence its length first, and None nothing."""
+def attributes(plan: Any, place: Callable[[Buffer], int]) -> Any:
+    """The plan as cc/xla/plan.h reads it, where `place` numbers the call's buffers.
+
+    A named tuple becomes a dictionary of its fields, and a list one whose keys are "0", "1" and so
+    on. A dtype and None become their names.
+    """
     if isinstance(plan, tuple | list):
-        if not hasattr(plan, "_fields"):
-            yield len(plan)
-        for field in plan:
-            yield from fields(field)
-    elif isinstance(plan, float):
-        yield int(np.float32(plan).view(np.uint32))
-    elif plan is not None:
-        yield plan
-
-
-def optional(indices: Buffer | None) -> tuple[Buffer, ...]:
-    """The field that `Reader::indices` reads."""
-    return () if indices is None else (indices,)
+        names = getattr(plan, "_fields", map(str, range(len(plan))))
+        return {name: attributes(field, place) for name, field in zip(names, plan)}
+    if isinstance(plan, Buffer):
+        return np.uint32(place(plan))
+    if isinstance(plan, float):
+        return np.float32(plan)
+    return str(plan) if plan is None or isinstance(plan, np.dtype) else plan

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxkv._cache.cache import on_host
 from jaxkv._xla import native as _native
 from jaxkv._xla import sharding as _sharding
-from jaxkv._xla.call import VERSION, Buffer, Call, fields
+from jaxkv._xla.call import VERSION, Buffer, Call, attributes
 
 
 class Signature(NamedTuple):
@@ -129,14 +129,13 @@ class Operation:
         operands, results, call = self._planned(signature, ctx.avals_in)
         if split is None:
             _sharding.refuse_unknown_mesh(ctx, signature.tree.unflatten(operands))
-        plan = list(fields(call.plan))
-        used = dict.fromkeys(field for field in plan if isinstance(field, Buffer))
+        used = dict.fromkeys(x for x in jax.tree.leaves(call.plan) if isinstance(x, Buffer))
         known = dict(zip(operands, values))
         written = set(results)
         updated = [x for x in used if x in known and x in written]
         inputs = updated + [x for x in used if x in known and x not in written]
         outputs = updated + [x for x in used if x not in known]
-        place: dict[Any, int] = {x: at for at, x in enumerate(inputs + outputs)}
+        place = {x: at for at, x in enumerate(inputs + outputs)}
         avals = dict(zip(operands, ctx.avals_in))
         avals_in = [avals[x] for x in inputs]
         avals |= zip(results, ctx.avals_out)
@@ -146,10 +145,10 @@ class Operation:
             operand_output_aliases={at: at for at in range(len(updated))},
             has_side_effect=call.ordered,
         )
-        integers = np.array([VERSION, *(place.get(field, field) for field in plan)], np.int64)
         ctx = ctx.replace(avals_in=avals_in, avals_out=avals_out)
-        attributes = {"plan": integers, "in_place": np.uint32(len(updated))}
-        known |= zip(outputs, rule(ctx, *(known[x] for x in inputs), **attributes))
+        plan = attributes(call.plan, place.__getitem__)
+        named = {"version": VERSION, "in_place": len(updated), "plan": plan}
+        known |= zip(outputs, rule(ctx, *(known[x] for x in inputs), **named))
         return [known[x] for x in results]
 
     def _lower_for_cuda(self, ctx: Any, *values: Any, **parameters: Any) -> Sequence[Any]:

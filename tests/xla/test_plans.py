@@ -1,4 +1,4 @@
-"""Plans pick wide words and few digits, and the handlers refuse one that leaves its buffers."""
+"""Plans pick wide words and few digits, and the handlers refuse one that is not well formed."""
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ from reference import LAYOUTS, Spec
 import jaxkv
 from jaxkv._cache import view
 from jaxkv._moves import plan as move
-from jaxkv._tokens import plan as coding
+from jaxkv._tokens import plan as tokens
 from jaxkv._xla import call
 
 SPEC = Spec(S=16, H=8, D=128, L=2)
@@ -48,20 +48,34 @@ def test_a_page_major_block_is_one_run_for_each_layer_and_side():
 
 @pytest.mark.parametrize(("width", "chunked"), [(80, True), (576, True), (24, False)])
 def test_rows_split_into_chunks_where_they_can(width, chunked):
-    assert coding.is_chunked(buffers(Spec("int8/token", D=width))) == chunked
+    plan = tokens.quantize(buffers(Spec("int8/token", D=width)), IDS, None, [IDS])
+    assert plan.chunked == chunked
 
 
-def copy_with(**changes):
-    """Runs a hand-made plan that copies 4 rows of 16 bytes from operand 0 to the result."""
-    given = {"version": call.VERSION, "rows": 4, "stride": 16, "base": 0, "buffer": 1} | changes
-    side = move.Strides(view.Digit(), (view.Digit(given["rows"], given["stride"]),), (), 16)
-    pair = move.Pair(view.Address(0, 0), view.Address(given["buffer"], given["base"]))
+def copy_with(version=call.VERSION, in_place=0, rows=4, stride=16, base=0, buffer=1, start=0):
+    """Runs a hand-made plan that copies 4 rows of 16 bytes from the operand to the result."""
+    side = move.Strides(view.Digit(), (view.Digit(rows, stride),), (), 16)
+    pair = move.Pair(view.Address(np.uint32(0), start), view.Address(np.uint32(buffer), base))
     region = move.Region(16, 16, 1, side, side, (pair,))
-    plan = move.Move(4, move.select(), move.select(), False, 0, [region])
-    fields = np.array([given["version"], *call.fields(plan)], np.int64)[: changes.get("cut")]
+    plan = move.Move(4, move.select(), move.select(), False, False, False, [region])
     source = np.arange(64, dtype=np.uint8)
+    return run_move(source, version=version, in_place=in_place, plan=call.attributes(plan, None))
+
+
+class Hashable(dict):
+    """`ffi_call` hashes its attributes."""
+
+    def __hash__(self):
+        return hash(repr(self))
+
+
+def frozen(x):
+    return Hashable({name: frozen(x[name]) for name in x}) if isinstance(x, dict) else x
+
+
+def run_move(source, **attributes):
     copy = jax.ffi.ffi_call("jaxkv_move", jax.ShapeDtypeStruct(source.shape, source.dtype))
-    return np.asarray(copy(source, plan=fields, in_place=np.uint32(changes.get("in_place", 0))))
+    return np.asarray(copy(source, **frozen(attributes)))
 
 
 def test_a_plan_inside_its_buffers_runs():
@@ -72,16 +86,22 @@ def test_a_result_that_lost_its_alias_starts_as_its_operand():
     np.testing.assert_array_equal(copy_with(rows=1, in_place=1), np.arange(64))
 
 
+@pytest.mark.parametrize(("start", "base"), [(1, 0), (0, 2), (4, 8), (8, 16)])
+def test_words_narrow_to_the_alignment_of_their_buffers(start, base):
+    expected = np.arange(64)
+    expected[base : base + 48] = start + np.arange(48)
+    np.testing.assert_array_equal(copy_with(rows=3, in_place=1, start=start, base=base), expected)
+
+
 @pytest.mark.parametrize(
     ("words", "changes"),
     [
         ("outside its buffer", {"rows": 5}),
         ("outside its buffer", {"stride": 32}),
         ("outside its buffer", {"base": 16}),
-        ("out of range", {"base": -16}),
-        ("out of range", {"stride": 2**62}),
-        ("out of range", {"buffer": 2}),
-        ("ends early", {"cut": -1}),
+        ("base is out of range", {"base": -16}),
+        ("stride is out of range", {"stride": 2**62}),
+        ("buffer is out of range", {"buffer": 2}),
         ("another release", {"version": call.VERSION + 1}),
     ],
     ids=str,
@@ -89,3 +109,8 @@ def test_a_result_that_lost_its_alias_starts_as_its_operand():
 def test_a_malformed_plan_is_refused(words, changes):
     with pytest.raises(jax.errors.JaxRuntimeError, match=words):
         copy_with(**changes)
+
+
+def test_a_plan_of_bare_integers_says_to_export_again():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="export the program again"):
+        run_move(np.zeros(4, np.uint8), plan=np.array([1, 4], np.int64), in_place=np.uint32(0))

@@ -109,14 +109,15 @@ class Pass {
   __device__ __forceinline__ Token locate(uint32_t at, uint32_t block) const {
     bool live = block < a.key.codes.slot.size / a.block_size && layer_ < a.key.codes.layers;
     uint32_t slot = live ? block * a.block_size.value + (at + lane()) % a.block_size : 0;
-    auto scale = [&](const Part& part) {
+    auto scale = [&](const KvView& part) {
       if (!Tile::kBytewise || part.scale == Scale::kNone || !live) return 1.f;
       return __ldg(reinterpret_cast<const float*>(part.scales.row(layer_, slot, rows_.head)));
     };
     return {slot, __ballot_sync(kWholeWarp, live), scale(a.key), scale(a.value)};
   }
 
-  __device__ __forceinline__ void request(Tile& tile, const Part& part, const Token& token) const {
+  __device__ __forceinline__ void request(Tile& tile, const KvView& part,
+                                          const Token& token) const {
     tile.request(part.codes.row(layer_, token.slot, rows_.head), token.live, part.width);
   }
 

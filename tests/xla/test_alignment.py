@@ -1,0 +1,120 @@
+"""Any operand or result may be aligned only to its element.
+
+On a GPU, XLA fuses a slice into a custom call and passes a pointer into the larger buffer. It does
+so for slices that are a multiple of 256 bytes, so most sizes here are.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from helpers import assert_bytes, assert_same, distinct, make, random_values, to_cache
+from reference import BF16, F32, Spec
+from reference import sparse as model
+from reference.attention import attend
+
+import jaxkv
+from jaxkv import sparse
+
+TOKENS, BLOCKS = 64, 64
+SPECS = [
+    *(Spec(format, S=16, H=2, D=64) for format in ("bf16", "e4m3", "e4m3/token", "int8/block")),
+    Spec("bf16", "X_PACKED", S=16, H=2, D=64),
+    Spec("uint8", "X_PACKED_ASM", S=16, H=2, D=64),
+    *(Spec(format, S=16) for format in ("DSV32_656", "INDEX_FP8", "INDEX_FP4")),
+]
+
+
+def at_offset(offset, function, *arguments):
+    """Calls `function` with every array cut from a larger one, and its results put into others."""
+    leaves, tree = jax.tree.flatten(arguments)
+
+    def padded(x):
+        return np.concatenate([np.zeros(offset, x.dtype), np.ravel(x), np.zeros(5, x.dtype)])
+
+    shapes, result_tree = jax.tree.flatten(jax.eval_shape(function, *arguments))
+
+    @functools.partial(jax.jit, donate_argnums=1)
+    def program(inputs, outputs):
+        cut = (x[offset : offset + y.size].reshape(y.shape) for x, y in zip(inputs, leaves))
+        results = jax.tree.leaves(function(*tree.unflatten(cut)))
+        return [
+            jax.lax.dynamic_update_slice(x, y.ravel(), (offset,)) for x, y in zip(outputs, results)
+        ]
+
+    outputs = [jnp.asarray(padded(np.zeros(x.shape, x.dtype))) for x in shapes]
+    outputs = program([padded(np.asarray(x)) for x in leaves], outputs)
+    cut = (np.asarray(x)[offset:-5].reshape(y.shape) for x, y in zip(outputs, shapes))
+    return result_tree.unflatten(cut)
+
+
+def finite(rng, spec):
+    """A cache and its twin without NaNs, whose bits XLA's own slices may change."""
+    twin = reference.Twin(spec, BLOCKS)
+    reference.store(twin, np.arange(twin.num_slots), *values_for(rng, spec, twin.num_slots))
+    return to_cache(twin), twin
+
+
+def values_for(rng, spec, count):
+    return random_values(rng, spec, (count,), None if spec.format == "uint8" else BF16)
+
+
+@pytest.mark.parametrize("start", [3, 4])
+@pytest.mark.parametrize("format", ["bf16", "e4m3/tensor", "e4m3/token", "int8/block"])
+def test_keys_and_values_cut_from_a_fused_projection(rng, format, start):
+    def step(kv, cache, row):
+        key, value = (row[:, at : at + 128].reshape(1, 2, 64) for at in (start, start + 128))
+        return kv.store(cache, [5], key, value)
+
+    cache, twin = make(rng, Spec(format, S=16, H=2, D=64), 2)
+    row = rng.normal(size=(1, 515)).astype(BF16)
+    assert_same(jax.jit(functools.partial(step, jaxkv))(cache, row), step(reference, twin, row))
+
+
+@pytest.mark.parametrize("offset", [1, 4])
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+def test_stores_and_loads(rng, spec, offset):
+    cache, twin = finite(rng, spec)
+    slots, values = distinct(rng, twin.num_slots, TOKENS), values_for(rng, spec, TOKENS)
+    for load in ("load", "load_raw"):
+        actual = at_offset(offset, getattr(jaxkv, load), cache, slots)
+        assert_same(actual, getattr(reference, load)(twin, slots))
+    actual = at_offset(offset, jaxkv.store, cache, slots, *values)
+    assert_same(actual, reference.store(twin, slots, *values))
+
+
+@pytest.mark.parametrize("spec", SPECS[::2], ids=str)
+def test_moves(rng, spec):
+    (source, source_twin), (target, twin) = finite(rng, spec), finite(rng, spec)
+    src, dst = (distinct(rng, BLOCKS, BLOCKS) for _ in range(2))
+    actual = at_offset(1, jaxkv.transfer_blocks, source, target, src, dst)
+    assert_same(actual, reference.transfer_blocks(source_twin, twin, src, dst))
+
+
+@pytest.mark.parametrize("spec", [SPECS[0], SPECS[6]], ids=str)
+def test_swap_in(rng, spec):
+    (host, host_twin), (cache, twin) = finite(rng, spec), finite(rng, spec)
+    hot = jax.device_get(sparse.hot_buffer(np.arange(65)[None]))
+    selected, host_slots = distinct(rng, 255, 64)[None], distinct(rng, twin.num_slots, 256)[None]
+    arguments = hot, selected, np.array([256], np.int32), host_slots
+    cache, _, slots = at_offset(1, sparse.swap_in, host, cache, *arguments)
+    twin, _, expected = model.swap_in(host_twin, twin, *arguments)
+    assert_same((cache, slots), (twin, expected))
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("format", ["bf16", "e4m3/token"])
+def test_attention(rng, format, tokens):
+    cache, twin = finite(rng, Spec(format, S=16, H=2, D=64))
+    query = (rng.normal(size=(2, tokens, 4, 64)) / 64).astype(BF16)
+    arguments = distinct(rng, BLOCKS, BLOCKS).reshape(2, -1), np.array([500, 70], np.int32)
+    expected = attend(query, twin, *arguments)
+
+    # A query's place changes no byte of the result.
+    actual = at_offset(3, lambda query: jaxkv.attend(query, cache, *arguments), query)
+    assert_bytes(actual, jaxkv.attend(query, cache, *arguments))
+    for output in (actual, at_offset(1, jaxkv.attend, query, cache, *arguments)):
+        assert np.linalg.norm(output.astype(F32) - expected) < 0.01 * np.linalg.norm(expected)
