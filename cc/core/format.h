@@ -123,19 +123,26 @@ struct KvView {
 };
 
 // What a per-block store does to one block and head, given the scale that is there and the
-// largest magnitude among the tokens that it writes.
+// largest magnitude among the tokens that it writes. A scale grows by powers of two, so that the
+// codes that stay are not rounded again at each store.
 struct BlockScale {
   float value;
-  float shrink;  // the factor for the codes that stay, if `grew`
-  bool grew;
+  float shrink = 1;  // the factor for the codes that stay
 
   JAXKV_INLINE BlockScale(const KvView& kv, float old, float amax) {
-    float fresh = kv.recipe.scale_for(amax);
-    bool live = old > 0 && old < from_bits(kInfinity);
-    grew = live && fresh > old;
-    value = live && !grew ? old : fresh;
-    shrink = old / fresh;
+    const float needed = kv.recipe.scale_for(amax);
+    const bool valid = old > 0 && old < from_bits(kInfinity);
+    value = valid ? old : needed;
+    if (value >= needed) return;
+    int from, to;
+    const bool once_more = frexpf(old, &from) < frexpf(needed, &to);
+    const int doublings = to - from + once_more;
+    value = ldexpf(old, doublings);
+    // Every finite code is already 0 at 2**-126, and an infinite one must not meet a factor of 0.
+    shrink = from_bits((doublings < 126 ? 127 - doublings : 1) << 23);
   }
+
+  JAXKV_INLINE bool grew() const { return shrink < 1; }
 };
 
 }  // namespace jaxkv

@@ -61,7 +61,7 @@ void rescale_block(const QuantizeParams& c, const BlockIndex& index, int p, uint
     char* codes = kv.codes.row(layer, slot, head);
     if (uint32_t row = index.row_of(slot); row < c.rows) {
       quantize_range<In, V>(c, p, row, head, codes, 0, kv.width, 1 / scale.value);
-    } else if (scale.grew) {
+    } else if (scale.grew()) {
       visit<8, 8>(kv.code, [&](auto code) {
         for (uint32_t at = 0; at < kv.width; at += V) {
           kv.shrink<decltype(code), V>(codes, at, scale.shrink);

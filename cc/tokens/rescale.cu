@@ -54,7 +54,7 @@ __device__ __forceinline__ void rescale_block(const QuantizeParams& c, const Blo
       char* codes = kv.codes.row(layer, slot, head);
       if (row < c.rows) {
         kv.quantize<decltype(code)>(codes, at, values(row, at), inverse);
-      } else if (scale.grew) {
+      } else if (scale.grew()) {
         kv.shrink<decltype(code), V>(codes, at, scale.shrink);
       }
     });

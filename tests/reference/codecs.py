@@ -63,8 +63,10 @@ def dequantize(codes, scale, dtype):
 
 
 @quiet
-def rescale(codes, old, new):
-    return encode(codes.astype(F32) * (old / new), codes.dtype)
+def grow(codes, old, new):
+    """The codes and the scale after doubling `old` until it reaches `new`."""
+    doublings = next(k for k in range(300) if float(old) * 2.0**k >= new)
+    return encode(np.ldexp(codes.astype(F32), -doublings), codes.dtype), np.ldexp(old, doublings)
 
 
 def to_bytes(codes):

@@ -109,8 +109,8 @@ def _store_per_block(twin, side, at, x):
         old, new = scales.copy(), kind.scale_of(x[here], axis=(0, 2))  # [1, H, 1]
         live = np.isfinite(old) & (old > 0)
         scales[...] = np.where(live & (old >= new), old, new)
-        grew = (live & (new > old)).ravel()
-        codes[:, grew] = codecs.rescale(codes[:, grew], old[:, grew], new[:, grew])
+        for h in np.flatnonzero(live & (new > old)):
+            codes[:, h], scales[0, h] = codecs.grow(codes[:, h], old[0, h, 0], new[0, h, 0])
         codes[offsets[here]] = codecs.quantize(x[here], scales, kind.dtype)
 
 

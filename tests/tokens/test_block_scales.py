@@ -1,10 +1,13 @@
 """Per-block formats: a block's scale only grows, and its other tokens are encoded again."""
 
+import jax
 import numpy as np
 import pytest
 import reference
-from helpers import MEMORIES, assert_bytes, check, distinct, random_twin, random_values
+from helpers import MEMORIES, assert_bytes, check, distinct, random_twin, random_values, to_cache
 from reference import F32, Spec, Twin
+
+import jaxkv
 
 PAIRS = Spec("int8/block", S=4, H=1, D=2, value_dim=0)
 
@@ -25,6 +28,30 @@ def test_a_growing_scale(rng):
     cache = check(stores, [twin], *batches)
     assert np.asarray(cache.arrays[0])[1].ravel().tolist() == [64, 5, 127, -3, 4, 2, 0, 0]
     assert np.asarray(cache.scales[0])[1] == 2
+
+
+def test_a_scale_grows_by_powers_of_two():
+    cache = check(stores, [Twin(PAIRS, 1)], batch([0], (127, 10)), batch([1], (128, 3)))
+    assert np.asarray(cache.arrays[0]).ravel().tolist() == [64, 5, 64, 2, 0, 0, 0, 0]
+    assert np.asarray(cache.scales[0]) == 2
+
+
+@pytest.mark.parametrize(("code", "tolerance"), [("e4m3", 0.07), ("e5m2", 0.13), ("int8", 0.07)])
+def test_slowly_rising_tokens_leave_the_first_ones_alone(code, tolerance):
+    cache = to_cache(Twin(Spec(f"{code}/block", S=64, H=1, D=1, value_dim=0), 1))
+    tokens = (1.03 ** np.arange(64)).astype(F32)
+    for slot, token in enumerate(tokens):
+        cache = jax.jit(jaxkv.store)(cache, np.array([slot]), token.reshape(1, 1))
+    loaded = jaxkv.load(cache, np.arange(64), dtype=F32)
+    np.testing.assert_allclose(loaded.ravel(), tokens, rtol=tolerance)
+
+
+@pytest.mark.parametrize("code", ["int8", "e5m2"])
+def test_growth_by_more_than_a_float_holds(rng, code):
+    twin = random_twin(rng, Spec(f"{code}/block", S=64, H=1, D=16, value_dim=0), 1)
+    twin.scales[0][...] = 3 * 2.0**-149
+    cache = check(stores, [twin], batch([0], [3e38] * 16))
+    assert 2.0**100 < np.asarray(cache.scales[0]).item() < np.inf
 
 
 def test_writing_the_first_slot_again_keeps_the_other_tokens():
