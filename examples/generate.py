@@ -12,6 +12,7 @@ import time
 import jax
 from serving.checkpoint import add_model_arguments, model_from_arguments
 from serving.engine import Engine
+from serving.files import ModelError
 from serving.kv_formats import KV_FORMATS, static_scales
 from serving.scheduler import Limits
 
@@ -87,7 +88,10 @@ def main(argv: list[str] | None = None) -> None:
 
     progress(f"Loading {'random weights' if args.random_weights else args.model} in {dtype}")
     model, tokenizer = model_from_arguments(args, KV_FORMATS[dtype])
-    prompts = [tokenizer.encode_chat(text) for text in texts]
+    try:
+        prompts = [tokenizer.encode_chat(text) for text in texts]
+    except ModelError as error:
+        raise SystemExit(f"error: {error}") from error
     if not all(prompts):
         raise SystemExit("error: --prompt is empty; give the model some text to continue")
 

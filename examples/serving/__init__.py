@@ -1,7 +1,8 @@
 """A small inference engine for Llama-style models, on top of jaxkv.
 
 llama       the model: `store` and `attend` inside a scan over layers
-checkpoint  weights from the Hugging Face Hub or a folder
+files       a checkpoint's files, from the Hugging Face Hub or a folder
+checkpoint  its settings and weights
 tokenizer   text to tokens and back
 kv_formats  names for cache formats, and calibration of static scales
 blocks      the block allocator

@@ -4,7 +4,6 @@ The packages that read them are imported on use, so that random weights need onl
 """
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from serving.files import ModelError, fetch, read_json, reading
 from serving.llama import Config, Llama, random_llama, rotary_frequencies
 from serving.tokenizer import ByteTokenizer, ModelTokenizer
 
@@ -23,17 +23,19 @@ _SUPPORTED = {
     "attention_bias": False,
     "mlp_bias": False,
     "quantization_config": None,
+    "transformers_weights": None,
 }
-_LAYER_TENSORS = {
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    **{name: f"self_attn.{name}_proj" for name in "qkvo"},
-    **{name: f"mlp.{name}_proj" for name in ["gate", "up", "down"]},
+# What `transformers` assumes where config.json is silent.
+_DEFAULTS: dict[str, Any] = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
 }
-
-
-class ModelError(Exception):
-    """The model cannot be found, or is not one that this example runs."""
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,83 +65,117 @@ def model_from_arguments(
 
 def load(model: str, dtype: DTypeLike) -> tuple[Llama, ModelTokenizer]:
     """Reads a model, and refuses an unsupported one before downloading its weights."""
-    settings = json.loads((fetch(model, "config.json") / "config.json").read_text())
-    config = _config(settings)
-    frequencies = _frequencies(settings, config.head_dim)
-    fetch(model, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-    folder = fetch(model, "model*.safetensors")
+    folder = fetch(model, "config.json", "generation_config.json")
+    with reading(folder / "config.json") as path:
+        settings = _DEFAULTS | read_json(path)
+        config = _config(settings, _stop_tokens(folder))
+        frequencies = _frequencies(settings, config.head_dim)
+    tokenizer = ModelTokenizer(fetch(model, *ModelTokenizer.FILES))
+    tensors = _tensors(model)
 
-    from safetensors.numpy import load_file
+    def take(name: str, *shape: int) -> np.ndarray:
+        tensor = tensors.pop(f"{name}.weight", None)
+        if tensor is None or tensor.shape != shape:
+            found = "none" if tensor is None else tensor.shape
+            raise ModelError(f"config.json implies {name}.weight of {shape}; {model} has {found}.")
+        return tensor.astype(dtype)
 
-    tensors: dict[str, np.ndarray] = {}
-    for path in folder.glob("model*.safetensors"):
-        tensors |= load_file(path)
+    def stack(name: str, *shape: int) -> jax.Array:
+        layers = [take(f"layers.{layer}.{name}", *shape) for layer in range(config.num_layers)]
+        return jax.device_put(np.stack(layers))
 
-    def single(name: str) -> jax.Array:
-        return jax.device_put(tensors[f"{name}.weight"].astype(dtype))
-
-    def stacked(name: str) -> jax.Array:
-        names = [f"model.layers.{layer}.{name}.weight" for layer in range(config.num_layers)]
-        return jax.device_put(np.stack([tensors.pop(name) for name in names]).astype(dtype))
-
-    embedding = single("model.embed_tokens")
+    width, inner = settings["hidden_size"], settings["intermediate_size"]
+    q_width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    layers = {
+        "attention_norm": stack("input_layernorm", width),
+        "q": stack("self_attn.q_proj", q_width, width),
+        "k": stack("self_attn.k_proj", kv_width, width),
+        "v": stack("self_attn.v_proj", kv_width, width),
+        "o": stack("self_attn.o_proj", width, q_width),
+        "mlp_norm": stack("post_attention_layernorm", width),
+        "gate": stack("mlp.gate_proj", inner, width),
+        "up": stack("mlp.up_proj", inner, width),
+        "down": stack("mlp.down_proj", width, inner),
+    }
+    names = ["embed_tokens", "lm_head"]
+    if settings.get("tie_word_embeddings"):  # either one stands in for the other
+        names = [name for name in names if f"{name}.weight" in tensors] or names
+    tables = [jax.device_put(take(name, settings["vocab_size"], width)) for name in names]
     llama = Llama(
         config,
-        embedding,
-        layers={ours: stacked(theirs) for ours, theirs in _LAYER_TENSORS.items()},
-        norm=single("model.norm"),
-        head=embedding if settings.get("tie_word_embeddings") else single("lm_head"),
+        embedding=tables[0],
+        layers=layers,
+        norm=jax.device_put(take("norm", width)),
+        head=tables[-1],
         frequencies=jax.device_put(frequencies.astype(np.float32)),
     )
-    return llama, ModelTokenizer(folder)
+    return llama, tokenizer
 
 
-def fetch(model: str, required: str, *optional: str) -> Path:
-    """The folder that holds the model's files of these patterns, downloaded if need be."""
-    folder = Path(model)
-    if not folder.is_dir():
-        from huggingface_hub import snapshot_download
+def _tensors(model: str) -> dict[str, np.ndarray]:
+    """Those in model.safetensors or, without that file, in the shards that the index names."""
+    from safetensors.numpy import load_file
 
-        try:
-            folder = Path(snapshot_download(model, allow_patterns=[required, *optional]))
-        except (OSError, ValueError) as error:
-            raise ModelError(
-                f"{model} is not a folder, and downloading it failed. "
-                f"Check the name, or pass --random-weights to run offline.\n{error}"
-            ) from error
-    if not any(folder.glob(required)):
-        raise ModelError(f"{model} has no {required}; expected a Hugging Face checkpoint.")
-    return folder
+    names = ["model.safetensors"]
+    folder = fetch(model, *names, "model.safetensors.index.json")
+    index = folder / "model.safetensors.index.json"
+    if index.exists() and not (folder / names[0]).exists():
+        with reading(index):
+            names = sorted(set(read_json(index)["weight_map"].values()))
+            if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+                raise ValueError("it names a file outside the folder")
+        folder = fetch(model, *names)
+    tensors: dict[str, np.ndarray] = {}
+    for name in names:
+        with reading(folder / name) as path:
+            tensors |= {key.removeprefix("model."): x for key, x in load_file(path).items()}
+    return tensors
 
 
-def _config(settings: dict[str, Any]) -> Config:
+def _stop_tokens(folder: Path) -> tuple[int, ...]:
+    """Those of generation_config.json. config.json counts only where there is no such file."""
+    path = folder / "generation_config.json"
+    with reading(path if path.exists() else folder / "config.json") as path:
+        stop = read_json(path).get("eos_token_id")
+        return () if stop is None else tuple(int(token) for token in np.ravel(stop))
+
+
+def _config(settings: dict[str, Any], stop_tokens: tuple[int, ...]) -> Config:
     for key, supported in _SUPPORTED.items():
         if settings.get(key, supported) != supported:
             raise ModelError(
                 f"unsupported architecture: config.json has {key}={settings[key]!r}, and this "
                 f"example needs {supported!r}. Try a Llama-style model such as {DEFAULT_MODEL}."
             )
-    num_heads, stop = settings["num_attention_heads"], settings.get("eos_token_id")
+
+    def size(key: str, default: int | None = None) -> int:
+        value = default if settings.get(key) is None else settings[key]
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{key} is {value!r}; expected a positive integer")
+        return value
+
+    num_heads = size("num_attention_heads")
     return Config(
-        num_layers=settings["num_hidden_layers"],
+        num_layers=size("num_hidden_layers"),
         num_heads=num_heads,
-        num_kv_heads=settings.get("num_key_value_heads") or num_heads,
-        head_dim=settings.get("head_dim") or settings["hidden_size"] // num_heads,
-        norm_eps=settings["rms_norm_eps"],
-        stop_tokens=(stop,) if isinstance(stop, int) else tuple(stop or ()),
+        num_kv_heads=size("num_key_value_heads", num_heads),
+        head_dim=size("head_dim", size("hidden_size") // num_heads),
+        norm_eps=float(settings["rms_norm_eps"]),
+        stop_tokens=stop_tokens,
     )
 
 
 def _frequencies(settings: dict[str, Any], head_dim: int) -> np.ndarray:
-    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
-    theta = rope.get("rope_theta", settings.get("rope_theta", 1e4))
-    frequencies = rotary_frequencies(head_dim, theta)
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    frequencies = rotary_frequencies(head_dim, rope.get("rope_theta", settings["rope_theta"]))
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return frequencies
     if kind == "llama3":
         # Slow down the waves that turn only a few times in the original context.
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+        key = "original_max_position_embeddings"
+        context = settings.get(key) or rope.get(key) or settings["max_position_embeddings"]
+        turns = context * frequencies / (2 * np.pi)
         ramp = [rope["low_freq_factor"], rope["high_freq_factor"]]
         return frequencies * np.interp(turns, ramp, [1 / rope["factor"], 1])
     raise ModelError(

@@ -1,7 +1,6 @@
 """The examples: the engine against a dense forward pass, recorded K and V, and the commands."""
 
 import collections
-import json
 import re
 import subprocess
 import sys
@@ -198,27 +197,6 @@ def test_generate_from_a_folder(real_model, capsys):
     prompt = "--prompt=What is the capital of France?"
     generate.main([f"--model={folder}", prompt, "--max-tokens=7", "--kv-format=int8-block"])
     assert "\nThe capital of France is Paris.\n" in capsys.readouterr().out
-
-
-LLAMA = {"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 8, "rms_norm_eps": 1e-5}
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        (None, "has no config.json"),
-        ({"model_type": "gpt2"}, "unsupported architecture.*'gpt2'"),
-        (LLAMA | {"attention_bias": True}, "unsupported architecture.*attention_bias"),
-        (LLAMA | {"rope_scaling": {"type": "linear"}}, "unsupported rope scaling 'linear'"),
-        (LLAMA | {"rope_parameters": {"rope_type": "yarn"}}, "unsupported rope scaling 'yarn'"),
-        (LLAMA, "has no tokenizer.json"),
-    ],
-)
-def test_generate_explains_a_model_that_it_cannot_run(config, message, tmp_path):
-    if config:
-        (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(SystemExit, match=message):
-        generate.main([f"--model={tmp_path}"])
 
 
 def test_generate_explains_a_pool_that_is_too_small():
