@@ -14,12 +14,13 @@ from jaxkv._attention.by_load import attend_by_load
 from jaxkv._attention.plan import Options, attention
 from jaxkv._cache import arguments as _arguments
 from jaxkv._cache.arguments import MAX_INDEX, Indices, Layer
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache, expect_cache
 from jaxkv._tokens.plan import VALUES
 from jaxkv._xla import checks as _checks
 from jaxkv._xla import native as _native
 from jaxkv._xla import sharding as _sharding
-from jaxkv._xla.call import Buffer, Call
+from jaxkv._xla.call import Call
 from jaxkv._xla.primitive import Operation, Signature
 from jaxkv._xla.sharding import ByHead
 from jaxkv.formats import Scaled

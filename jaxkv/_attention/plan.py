@@ -5,10 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache
 from jaxkv._tokens import plan as coding
 from jaxkv._tokens.plan import Part
-from jaxkv._xla.call import Buffer, optional
+from jaxkv._xla.call import optional
 
 MOST_TOKENS = 8
 HEAD_STEP, WIDEST_HEAD = 16, 256

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache
 from jaxkv._cache.spec import ArraySpec
-from jaxkv._xla.call import Buffer
 from jaxkv.formats import Packed
 
 

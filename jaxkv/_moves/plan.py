@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.view import Address, Axis, Digit, View, alignment, merge
-from jaxkv._xla.call import Buffer, optional
+from jaxkv._xla.call import optional
 
 
 class Strides(NamedTuple):

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxkv._cache import view
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache
 from jaxkv._cache.view import View
 from jaxkv._moves import plan as move
-from jaxkv._xla.call import Buffer, Call
+from jaxkv._xla.call import Call
 from jaxkv._xla.primitive import Operation, read_by_row
 
 Ids = Buffer

@@ -6,9 +6,10 @@ import numpy as np
 
 from jaxkv._cache import view
 from jaxkv._cache.arguments import MAX_INDEX
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache
 from jaxkv._moves import plan as move
-from jaxkv._xla.call import Buffer, Call, optional
+from jaxkv._xla.call import Call, optional
 
 # As in cc/core/sparse.h.
 MAX_ENTRIES = 32768

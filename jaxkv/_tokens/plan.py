@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv._cache import view
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache
 from jaxkv._cache.view import Address, Axis, Digit, View, alignment, merge
-from jaxkv._xla.call import Buffer, optional
+from jaxkv._xla.call import optional
 from jaxkv.formats import Packed, Scaled
 
 VALUES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))

@@ -4,9 +4,10 @@ import jax
 import numpy as np
 
 from jaxkv._cache.arguments import MAX_INDEX
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache
 from jaxkv._tokens import plan as coding
-from jaxkv._xla.call import Buffer, Call
+from jaxkv._xla.call import Call
 from jaxkv._xla.primitive import Operation, read_by_row
 from jaxkv._xla.sharding import ByHead
 

@@ -1,26 +1,14 @@
 """A call to a handler, and its plan as the integers that the handler reads."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxkv._cache.buffer import Buffer
+
 VERSION = 1
 """`kPlanVersion` in cc/ffi/reader.cc. Exported programs carry their plans between releases."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Buffer:
-    """Stands for an operand or a result while a call is planned."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    host: bool = False
-    by_head: bool = False  # a new result of shape `[..., H, n]`, split as the cache's heads are
-
-    def __repr__(self) -> str:
-        return f"{'host ' * self.host}{self.dtype}{list(self.shape)}"
 
 
 class Call(NamedTuple):

@@ -10,10 +10,11 @@ import numpy as np
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import on_host
 from jaxkv._xla import native as _native
 from jaxkv._xla import sharding as _sharding
-from jaxkv._xla.call import VERSION, Buffer, Call, fields
+from jaxkv._xla.call import VERSION, Call, fields
 
 
 class Signature(NamedTuple):

@@ -13,8 +13,8 @@ from jax.experimental.custom_partitioning import (
 )
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache, MeshAxis
-from jaxkv._xla.call import Buffer
 
 Function = Callable[..., Sequence[jax.Array]]
 
