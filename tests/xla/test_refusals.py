@@ -1,5 +1,7 @@
 """What shapes, dtypes and Python values show to be wrong is refused while tracing."""
 
+import pathlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from reference import BF16, E4M3, F32, Spec, Twin
 import jaxkv
 from jaxkv import formats, layouts
 
+PACKAGE = pathlib.Path(jaxkv.__file__).parent
 IDS = np.arange(5, dtype=np.int32)
 ROWS = np.zeros((5, 3, 16), BF16)
 KEYS = np.zeros((6, 4, 3, 16), BF16)
@@ -47,7 +50,7 @@ def refusals(*cases):
 def assert_refused(words, call):
     with pytest.raises((ValueError, TypeError)) as caught:
         call()
-    assert caught.traceback[-1].path.parent.name == "jaxkv", "the library must word the error"
+    assert PACKAGE in caught.traceback[-1].path.parents, "the library must word the error"
     for word in words.split():
         assert word in str(caught.value)
 
