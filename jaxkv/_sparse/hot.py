@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv._cache import arguments as _arguments
+from jaxkv._cache import arguments
 from jaxkv._cache.arguments import MAX_INDEX, Indices, Layer
 from jaxkv._sparse.plan import MAX_ENTRIES
-from jaxkv._xla import checks as _checks
+from jaxkv._xla import checks
 
 
 class HotBuffer(NamedTuple):
@@ -59,11 +59,11 @@ def state_shape(name: str, slots: jax.Array) -> tuple[int, int]:
     return len(slots), slots.shape[1] - 1
 
 
-def rows(
+def expect_rows(
     hot: HotBuffer, lengths: Indices, requests: Indices | None, *, writes: bool
 ) -> tuple[jax.Array, jax.Array | None]:
     """Each row's length, and any requests."""
-    lengths, limit = _arguments.indices("lengths", lengths), len(hot.slots)
+    lengths, limit = arguments.indices("lengths", lengths), len(hot.slots)
     if lengths.ndim != 1:
         raise ValueError(f"lengths must be [B], got {lengths.shape}; pass one for each row")
     if requests is None:
@@ -73,18 +73,18 @@ def rows(
                 "pass requests=, with -1 for padded rows"
             )
         return lengths, None
-    requests = _arguments.indices("requests", requests)
+    requests = arguments.indices("requests", requests)
     if requests.shape != lengths.shape:
         raise ValueError(
             f"requests must be [B] = {lengths.shape} like lengths, got {requests.shape}; "
             "pad it with -1"
         )
-    _checks.below(requests, name="requests", limit=limit, distinct=writes)
+    checks.below(requests, name="requests", limit=limit, distinct=writes)
     return lengths, requests
 
 
-def selection(hot: HotBuffer, selected: Indices, rows: int, group_size: int) -> jax.Array:
-    selected, entries = _arguments.indices("selected", selected), hot.tokens.shape[-1]
+def expect_selected(hot: HotBuffer, selected: Indices, rows: int, group_size: int) -> jax.Array:
+    selected, entries = arguments.indices("selected", selected), hot.tokens.shape[-1]
     if selected.ndim != 2 or len(selected) != rows:
         raise ValueError(
             f"selected must be [B, K] with B = {rows} like lengths, got {selected.shape}; "
@@ -103,8 +103,8 @@ def selection(hot: HotBuffer, selected: Indices, rows: int, group_size: int) -> 
     return selected
 
 
-def host_table(hot: HotBuffer, host_slots: Indices) -> jax.Array:
-    host_slots = _arguments.indices("host_slots", host_slots)
+def expect_host_slots(hot: HotBuffer, host_slots: Indices) -> jax.Array:
+    host_slots = arguments.indices("host_slots", host_slots)
     if host_slots.ndim != 2 or len(host_slots) != len(hot.slots):
         raise ValueError(
             f"host_slots must be [R, max length] with R = {len(hot.slots)} like hot.slots, got "
@@ -113,7 +113,7 @@ def host_table(hot: HotBuffer, host_slots: Indices) -> jax.Array:
     return host_slots
 
 
-def layer(hot: HotBuffer, value: Layer | None, *caches: int | None) -> jax.Array | None:
+def expect_layer(hot: HotBuffer, value: Layer | None, *caches: int | None) -> jax.Array | None:
     """The scalar that picks a layer of the hot buffer and of caches with these layer counts."""
     own = len(hot.tokens) if hot.tokens.ndim == 3 else None
     fewest = min(filter(None, (own, *caches)), default=None)
@@ -123,6 +123,6 @@ def layer(hot: HotBuffer, value: Layer | None, *caches: int | None) -> jax.Array
             if own
             else "layer was given, but no argument has a layer axis; leave it out"
         )
-    index = _arguments.layer(value, fewest)
-    _checks.below(index, name="layer", limit=fewest)
+    index = arguments.layer(value, fewest)
+    checks.below(index, name="layer", limit=fewest)
     return index

@@ -1,11 +1,11 @@
-"""Lets `jax.export` serialize a program that takes or returns caches or hot buffers."""
+"""Lets `jax.export` serialize a program that takes or returns caches."""
 
 import json
 from typing import Any
 
 import jax
 
-from jaxkv import formats, layouts, sparse
+from jaxkv import formats, layouts
 from jaxkv._cache.cache import Cache, Kind
 from jaxkv._cache.spec import CacheSpec
 
@@ -35,5 +35,3 @@ jax.export.register_pytree_node_serialization(
     deserialize_auxdata=_deserialize,
     from_children=lambda static, children: Cache(children[0], children[1], *static),
 )
-for _type in (sparse.HotBuffer, sparse.Resolved, sparse.SwappedIn):
-    jax.export.register_namedtuple_serialization(_type, serialized_name=f"jaxkv.{_type.__name__}")
