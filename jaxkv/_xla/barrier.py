@@ -5,12 +5,13 @@ join is dead code, or moves a fork out of a loop and leaves its join inside.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, mlir
+
+from jaxkv._xla import unstable
 
 
 def barrier(*trees: Any) -> Any:
@@ -41,27 +42,11 @@ def _is_plain(x: Any) -> bool:
     return is_array and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
 
 
-def _drop_unused(used: list[bool], *context: Any) -> tuple[list[bool], Any]:
-    eqn = context[-1]  # JAX 0.12 passes one argument more than 0.11, before it.
-    invars, outvars = (list(compress(x, used)) for x in (eqn.invars, eqn.outvars))
-    return used, eqn.replace(invars=invars, outvars=outvars) if invars else None
-
-
-def _keep_known_apart(trace: Any, *values: Any) -> list[Any]:
-    """One barrier for what partial evaluation computes now, and one for what it leaves."""
-    results: dict[int, Any] = {}
-    for known in (True, False):
-        if half := {at: x for at, x in enumerate(values) if x.is_known() == known}:
-            results |= zip(half, trace.default_process_primitive(_barrier, [*half.values()], {}))
-    return [results[at] for at in range(len(values))]
-
-
 _barrier = Primitive("jaxkv_barrier")
 _barrier.multiple_results = True
 _barrier.def_impl(lambda *values: values)
 _barrier.def_abstract_eval(lambda *avals: avals)
 mlir.register_lowering(_barrier, mlir.lower_fun(lambda *xs: jax.lax.optimization_barrier(xs)))
-batching.primitive_batchers[_barrier] = lambda values, axes: (_barrier.bind(*values), axes)
+unstable.register_batching(_barrier, lambda values, axes: (_barrier.bind(*values), axes))
 ad.primitive_jvps[_barrier] = lambda values, tangents: (_barrier.bind(*values), tangents)
-partial_eval.dce_rules[_barrier] = _drop_unused
-partial_eval.custom_partial_eval_rules[_barrier] = _keep_known_apart
+unstable.register_independent_results(_barrier)

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
-from jax.extend.core import ClosedJaxpr, get_opaque_trace_state
+from jax.extend.core import get_opaque_trace_state
 
+from jaxkv._xla import unstable
 from jaxkv._xla.sharding import whole
 
 with jax.ensure_compile_time_eval():
@@ -35,8 +36,8 @@ def check(function: Callable[..., None]) -> Callable[..., None]:
 
         (call,) = jax.make_jaxpr(jax.jit(checks))(*avals).eqns
         inner = call.params["jaxpr"]
-        quiet = ClosedJaxpr(inner.jaxpr.replace(effects=frozenset()), inner.consts)
-        return call.primitive, {**call.params, "jaxpr": inner if strict else quiet}
+        inner = inner if strict else unstable.without_effects(inner)
+        return call.primitive, {**call.params, "jaxpr": inner}
 
     @functools.wraps(function)
     def wrapper(*arrays: Any, **static: Any) -> None:

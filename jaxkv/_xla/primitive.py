@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import on_host
 from jaxkv._xla import native as _native
 from jaxkv._xla import sharding as _sharding
+from jaxkv._xla import unstable
 from jaxkv._xla.call import VERSION, Call, fields
 
 
@@ -55,7 +56,7 @@ class Operation:
         self.primitive.def_abstract_eval(self._abstract_eval)
         mlir.register_lowering(self.primitive, self._lower, platform="cpu")
         mlir.register_lowering(self.primitive, self._lower_for_cuda, platform="cuda")
-        batching.primitive_batchers[self.primitive] = self._batch
+        unstable.register_batching(self.primitive, self._batch)
         ad.primitive_jvps[self.primitive] = self._refuse_jvp
         self._plan = functools.lru_cache(maxsize=4096)(self._plan_uncached)
         self._split = functools.lru_cache(maxsize=4096)(self._split_uncached)

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache, MeshAxis
+from jaxkv._xla import unstable
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -52,7 +53,7 @@ def mesh_of(avals: Sequence[Any]) -> Any:
 
 def refuse_unknown_mesh(ctx: Any, operands: Any) -> None:
     """For a call that was traced without a mesh, in a program that turns out to have one."""
-    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    devices = unstable.num_devices(ctx)
     if devices > 1 and caches_in(operands):
         raise ValueError(
             f"this program runs on {devices} devices, but its mesh was unknown while tracing, so "

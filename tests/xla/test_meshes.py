@@ -1,6 +1,7 @@
 """Sharded caches give the same bytes, with no collective and no copy."""
 
 import functools
+import types
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from helpers import (
     is_in,
     library_format,
     library_spec,
+    make,
     random_twin,
     random_values,
     wild,
@@ -23,6 +25,7 @@ from mesh_helpers import COLLECTIVES, make_mesh, sharded
 from reference import LAYOUTS, Spec, Twin
 
 import jaxkv
+from jaxkv._xla import unstable
 from jaxkv.testing import assert_in_place
 
 MODES = ["shard_map", "Explicit", "Auto"]
@@ -270,6 +273,20 @@ def test_an_auto_axis_beside_another_kind_is_refused(rng, model, data):
         compiled = jax.jit(program).lower(cache).compile()
     assert not COLLECTIVES.search(compiled.as_text())
     assert_same(compiled(cache), reference.zero_blocks(twin, [1]))
+
+
+def test_a_mesh_that_is_unknown_while_tracing_is_refused(rng):
+    cache, sharding = make(rng, BASE, 4)[0], NamedSharding(make_mesh(), P())
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), cache)
+    program = jax.jit(lambda cache: jaxkv.zero_blocks(cache, [0]), out_shardings=sharding)
+    with pytest.raises(ValueError, match=r"4 devices.*jax.set_mesh"):
+        program.lower(shapes)
+
+
+def test_a_jax_that_hides_its_device_count_is_not_taken_for_one_device():
+    ctx = types.SimpleNamespace(module_context=types.SimpleNamespace(axis_context=object()))
+    with pytest.raises(AttributeError, match="num_devices"):
+        unstable.num_devices(ctx)
 
 
 def test_assert_in_place_catches_a_gathered_cache(rng):
