@@ -6,24 +6,23 @@ is negative or too large is skipped. Sources may repeat; destinations must not.
 
 from typing import Any
 
-from jaxkv._cache import arguments as _arguments
+from jaxkv._cache import arguments
 from jaxkv._cache.arguments import Indices
-from jaxkv._moves import execute as _execute
-from jaxkv._moves import primitives as _copying
-from jaxkv._moves.primitives import Piece
-from jaxkv._moves.transfer import Caches, Layers, Side, Target, trip
-from jaxkv._xla import checks as _checks
+from jaxkv._moves import execute, primitives
+from jaxkv._moves.primitives import CacheSlice
+from jaxkv._moves.transfer import Caches, Layers, Side, Target, prepare
+from jaxkv._xla import checks
 
 
 def zero_blocks(cache: Target, blocks: Indices) -> Target:
     """Clears those blocks and their per-token or per-block scales, in all layers."""
-    side, blocks = Side("cache", cache), _arguments.indices("blocks", blocks).ravel()
-    _checks.below(blocks, name="blocks", limit=min(x.num_blocks for x in side.members))
-    groups: dict[Any, list[Piece]] = {}
+    side, blocks = Side("cache", cache), arguments.indices("blocks", blocks).ravel()
+    checks.below(blocks, name="blocks", limit=min(x.num_blocks for x in side.members))
+    groups: dict[Any, list[CacheSlice]] = {}
     for at, member in enumerate(side.members if blocks.size else ()):
-        groups.setdefault(_execute.call_key(member), []).append(Piece(at))
-    for pieces in groups.values():
-        side.put(pieces, _copying.clear(side.take(pieces)[0], blocks))
+        groups.setdefault(execute.call_key(member), []).append(CacheSlice(at))
+    for slices in groups.values():
+        side.put(slices, primitives.clear(side.take(slices)[0], blocks))
     return side.result()
 
 
@@ -62,7 +61,7 @@ def transfer_blocks(
         layer: One layer, or `(from, to)`. By default, all.
     """
     sides = Side("source", source), Side("target", target)
-    return _execute.run(trip(*sides, src_blocks, dst_blocks, blocks=True, layer=layer))
+    return execute.run(prepare(*sides, src_blocks, dst_blocks, blocks=True, layer=layer))
 
 
 def transfer_tokens(
@@ -70,12 +69,12 @@ def transfer_tokens(
 ) -> Target:
     """As `transfer_blocks`, for single tokens. Block sizes may differ too."""
     sides = Side("source", source), Side("target", target)
-    return _execute.run(trip(*sides, src_slots, dst_slots, blocks=False, layer=layer))
+    return execute.run(prepare(*sides, src_slots, dst_slots, blocks=False, layer=layer))
 
 
 def _copy(cache: Any, src: Indices, dst: Indices, blocks: bool, disjoint: bool) -> Any:
     side = Side("cache", cache)
-    copy = trip(side, side, src, dst, blocks=blocks)
+    copy = prepare(side, side, src, dst, blocks=blocks)
     if disjoint:
-        _checks.disjoint(copy.src, copy.dst)
-    return _execute.run(copy, disjoint)
+        checks.disjoint(copy.src, copy.dst)
+    return execute.run(copy, disjoint)

@@ -5,9 +5,16 @@ from typing import Any
 
 from jaxkv._cache.arguments import Indices
 from jaxkv._cache.cache import Cache, expect_cache
-from jaxkv._moves import execute as _execute
-from jaxkv._moves import transfer as _routes
-from jaxkv._moves.transfer import Layers, Link, Route, Side
+from jaxkv._moves import execute
+from jaxkv._moves.transfer import (
+    Launch,
+    LayerPair,
+    Layers,
+    Side,
+    checked,
+    match_layers,
+    why_incompatible,
+)
 
 
 def scatter_heads(
@@ -49,31 +56,31 @@ def _ranks(name: str, caches: Sequence[Cache]) -> Side:
 
 
 def _move_heads(
-    sides: tuple[Side, Side], whole: int, src: Indices, dst: Indices, layer: Layers
+    sides: tuple[Side, Side], full: int, src: Indices, dst: Indices, layer: Layers
 ) -> Any:
-    """`sides[whole]` has all the heads, and the other side is the ranks."""
-    heads, ranks = sides[whole].members[0].spec.num_heads, len(sides[1 - whole].members)
+    """`sides[full]` has all the heads, and the other side is the ranks."""
+    heads, ranks = sides[full].members[0].spec.num_heads, len(sides[1 - full].members)
     if heads % ranks and ranks % heads:
         raise ValueError(
-            f"the number of {sides[1 - whole].name} must divide the {heads} heads or be a "
+            f"the number of {sides[1 - full].name} must divide the {heads} heads or be a "
             f"multiple of it, got {ranks}"
         )
-    used = range(0, ranks, max(ranks // heads, 1) if whole else 1)
-    each, counts = max(heads // ranks, 1), [x.spec.num_heads for x in sides[1 - whole].members]
+    used = range(0, ranks, max(ranks // heads, 1) if full else 1)
+    each, counts = max(heads // ranks, 1), [x.spec.num_heads for x in sides[1 - full].members]
     if any(counts[rank] != each for rank in used):
         raise ValueError(
-            f"{sides[1 - whole].name} must each have num_heads={each} to share the {heads} heads "
-            f"of {sides[whole].name}, got {counts}"
+            f"{sides[1 - full].name} must each have num_heads={each} to share the {heads} heads "
+            f"of {sides[full].name}, got {counts}"
         )
     source, target = (Side(x.name, x.members[0]) for x in sides)
-    (route,) = _routes.routes(source, target, layer)
-    (first,) = route.links
-    links: list[Link] = []
+    (launch,) = match_layers(source, target, layer)
+    (first,) = launch.pairs
+    pairs: list[LayerPair] = []
     for rank in used:
-        share = first[whole]._replace(head=rank * heads // ranks, heads=each)
-        share = share if ranks > 1 else first[whole]
-        own = first[1 - whole]._replace(member=rank)
-        links.append((own, share) if whole else (share, own))
-        if problem := _routes.misfit(*sides, links[-1], blocks=True):
+        share = first[full]._replace(head=rank * heads // ranks, heads=each)
+        share = share if ranks > 1 else first[full]
+        own = first[1 - full]._replace(member=rank)
+        pairs.append((own, share) if full else (share, own))
+        if problem := why_incompatible(*sides, pairs[-1], blocks=True):
             raise ValueError(problem)
-    return _execute.run(_routes.checked(*sides, src, dst, True, [Route(links, route.layers)]))
+    return execute.run(checked(*sides, src, dst, True, [Launch(pairs, launch.layers)]))

@@ -1,6 +1,6 @@
 """The primitives that copy bytes: between caches, and between caches and dense rows.
 
-Rows have one array for each of a piece's moving views, `[n, layers, tokens, H, width]`, or
+Rows have one array for each of a slice's moving views, `[n, layers, tokens, H, width]`, or
 `[n, H, width]` for single tokens of one layer. `background` starts the copy on a side stream; its
 buffers must then reach a `join`.
 """
@@ -21,7 +21,7 @@ Ids = Buffer
 OneLayer = Buffer | None
 
 
-class Piece(NamedTuple):
+class CacheSlice(NamedTuple):
     """Some layers and heads of one cache in a list."""
 
     member: int = 0
@@ -31,15 +31,15 @@ class Piece(NamedTuple):
     heads: int = 0  # 0 for all
 
 
-def views(caches: list[Cache], pieces: tuple[Piece, ...]) -> list[View]:
+def views(caches: list[Cache], slices: tuple[CacheSlice, ...]) -> list[View]:
     return [
         x._replace(
-            base=x.base + piece.layer * x.layer.stride + piece.head * x.head.stride,
-            layer=x.layer._replace(size=piece.layers or x.layer.size),
-            head=x.head._replace(size=piece.heads or x.head.size),
+            base=x.base + part.layer * x.layer.stride + part.head * x.head.stride,
+            layer=x.layer._replace(size=part.layers or x.layer.size),
+            head=x.head._replace(size=part.heads or x.head.size),
         )
-        for piece in pieces
-        for x in view.moving(caches[piece.member])
+        for part in slices
+        for x in view.moving(caches[part.member])
     ]
 
 
@@ -53,7 +53,7 @@ def gather(
     ids: Ids,
     layer: OneLayer,
     *,
-    pieces: tuple[Piece, ...] = (Piece(),),
+    slices: tuple[CacheSlice, ...] = (CacheSlice(),),
     blocks: bool = False,
     background: bool = False,
 ) -> Call:
@@ -65,7 +65,7 @@ def gather(
         shape = (*ids.shape, *(middle if middle != (1, 1) else ()), x.head.size, x.width)
         return Buffer(shape, x.dtype, by_head=True)
 
-    pairs = [(x, view.dense(rows_of(x))) for x in views(caches, pieces)]
+    pairs = [(x, view.dense(rows_of(x))) for x in views(caches, slices)]
     selections = move.select(ids, layer), move.select()
     plan = move.move(pairs, ids.shape[0], *selections, blocks=blocks, fill=True)
     return _call(plan, [rows.buffer for _, rows in pairs], background)
@@ -78,12 +78,12 @@ def scatter(
     layer: OneLayer,
     rows: list[Buffer],
     *,
-    pieces: tuple[Piece, ...] = (Piece(),),
+    slices: tuple[CacheSlice, ...] = (CacheSlice(),),
     blocks: bool = False,
     background: bool = False,
 ) -> Call:
     """Writes what `gather` gives."""
-    pairs = list(zip(map(view.dense, rows), views(caches, pieces), strict=True))
+    pairs = list(zip(map(view.dense, rows), views(caches, slices), strict=True))
     plan = move.move(pairs, ids.shape[0], move.select(), move.select(ids, layer), blocks=blocks)
     return _call(plan, caches, background)
 
@@ -95,11 +95,11 @@ def transfer(
     src: tuple[Ids, OneLayer],
     dst: tuple[Ids, OneLayer],
     *,
-    pieces: tuple[tuple[Piece, ...], tuple[Piece, ...]],
+    slices: tuple[tuple[CacheSlice, ...], tuple[CacheSlice, ...]],
     blocks: bool,
 ) -> Call:
     """One pass from cache to cache. Without `sources`, it reads the targets."""
-    pairs = list(zip(views(sources or targets, pieces[0]), views(targets, pieces[1]), strict=True))
+    pairs = list(zip(views(sources or targets, slices[0]), views(targets, slices[1]), strict=True))
     plan = move.move(pairs, src[0].shape[0], move.select(*src), move.select(*dst), blocks=blocks)
     return _call(plan, targets)
 

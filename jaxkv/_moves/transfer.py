@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxkv._cache import arguments as _arguments
+from jaxkv._cache import arguments
 from jaxkv._cache.arguments import Indices, Layer
 from jaxkv._cache.cache import Cache, expect_cache
-from jaxkv._moves.primitives import Piece
-from jaxkv._xla import checks as _checks
+from jaxkv._moves.primitives import CacheSlice
+from jaxkv._xla import checks
 
 Caches = Cache | Sequence[Cache]
 Target = TypeVar("Target", bound=Caches)
 Layers = Layer | tuple[Layer, Layer] | None
-Link = tuple[Piece, Piece]
+LayerPair = tuple[CacheSlice, CacheSlice]
 
 
 class Side:
@@ -36,93 +36,93 @@ class Side:
         """The members, in the form in which they came."""
         return self._type(self.members) if self.is_list else self.members[0]
 
-    def take(self, pieces: Sequence[Piece]) -> tuple[list[Cache], tuple[Piece, ...]]:
-        """The members that `pieces` name, and the pieces renumbered to match."""
-        places = {member: at for at, member in enumerate(_members(pieces))}
-        renumbered = tuple(piece._replace(member=places[piece.member]) for piece in pieces)
+    def take(self, slices: Sequence[CacheSlice]) -> tuple[list[Cache], tuple[CacheSlice, ...]]:
+        """The members that `slices` name, and the slices renumbered to match."""
+        places = {member: at for at, member in enumerate(_members(slices))}
+        renumbered = tuple(part._replace(member=places[part.member]) for part in slices)
         return [self.members[member] for member in places], renumbered
 
-    def put(self, pieces: Sequence[Piece], caches: Sequence[Cache]) -> None:
+    def put(self, slices: Sequence[CacheSlice], caches: Sequence[Cache]) -> None:
         """Replaces what `take` gave."""
-        for member, cache in zip(_members(pieces), caches, strict=True):
+        for member, cache in zip(_members(slices), caches, strict=True):
             self.members[member] = cache
 
-    def holders(self, layer: Layer | None) -> list[tuple[int, jax.Array | None]]:
+    def candidates(self, layer: Layer | None) -> list[tuple[int, jax.Array | None]]:
         """Each member that may hold `layer`, and that layer's number there."""
         if self.num_layers is None:
             return [(0, None)]
-        index: Any = _arguments.layer(layer, self.num_layers)
-        _checks.below(index, name="layer", limit=self.num_layers)
+        index: Any = arguments.layer(layer, self.num_layers)
+        checks.below(index, name="layer", limit=self.num_layers)
         return [
             (member, index - start if start else index)
             for member, (start, end) in enumerate(itertools.pairwise(self.starts))
-            if not _arguments.is_static(layer) or start <= layer < end  # type: ignore[arg-type, operator]
+            if not arguments.is_static(layer) or start <= layer < end  # type: ignore[arg-type, operator]
         ]
 
 
-class Route(NamedTuple):
+class Launch(NamedTuple):
     """What one kernel call moves."""
 
-    links: list[Link]
+    pairs: list[LayerPair]
     layers: tuple[jax.Array | None, jax.Array | None] = (None, None)
 
-    def pieces(self, side: int) -> list[Piece]:
-        return [link[side] for link in self.links]
+    def slices(self, side: int) -> list[CacheSlice]:
+        return [pair[side] for pair in self.pairs]
 
 
-class Trip(NamedTuple):
-    """A whole move of blocks or tokens, with its arguments checked."""
+class Transfer(NamedTuple):
+    """A move of blocks or tokens, with its arguments checked."""
 
     source: Side
     target: Side
     src: jax.Array
     dst: jax.Array
     blocks: bool
-    routes: list[Route]
+    launches: list[Launch]
 
     def limit(self, cache: Cache) -> int:
         return cache.num_blocks if self.blocks else cache._num_slots
 
 
-def trip(
+def prepare(
     source: Side, target: Side, src: Indices, dst: Indices, *, blocks: bool, layer: Layers = None
-) -> Trip:
+) -> Transfer:
     """The move between like layers of two sides."""
-    found = routes(source, target, layer)
-    for link in (link for route in found for link in route.links):
-        if problem := misfit(source, target, link, blocks):
+    found = match_layers(source, target, layer)
+    for pair in (pair for launch in found for pair in launch.pairs):
+        if problem := why_incompatible(source, target, pair, blocks):
             hint = ". A traced layer may pick these members; pass a static one, or only like caches"
             raise ValueError(problem + hint * (len(found) > 1))
     return checked(source, target, src, dst, blocks, found)
 
 
-def routes(source: Side, target: Side, layer: Layers) -> list[Route]:
+def match_layers(source: Side, target: Side, layer: Layers) -> list[Launch]:
     if layer is None:
-        return [Route(list(_all_layers(source, target)))]
+        return [Launch(list(_all_layers(source, target)))]
     if source.num_layers is None and target.num_layers is None:
         raise ValueError("layer was given, but neither cache has a layer axis; leave it out")
-    pair = layer if isinstance(layer, tuple | list) else (layer, layer)
-    if len(pair) != 2:
+    layers = layer if isinstance(layer, tuple | list) else (layer, layer)
+    if len(layers) != 2:
         raise ValueError(f"layer must be one integer or (from, to), got {layer!r}")
     found = []
-    for (a, here), (b, there) in itertools.product(*map(Side.holders, (source, target), pair)):
+    for (a, here), (b, there) in itertools.product(*map(Side.candidates, (source, target), layers)):
         apart = source.starts[a + 1] <= target.starts[b] or target.starts[b + 1] <= source.starts[a]
-        if not (apart and pair[0] is pair[1] and here is not None and there is not None):
-            found.append(Route([(Piece(a), Piece(b))], (here, there)))
+        if not (apart and layers[0] is layers[1] and here is not None and there is not None):
+            found.append(Launch([(CacheSlice(a), CacheSlice(b))], (here, there)))
     return found
 
 
-def misfit(source: Side, target: Side, link: Link, blocks: bool) -> str | None:
-    """Why these two pieces cannot exchange blocks or tokens, if they cannot."""
-    a, b = (side.members[piece.member].spec for side, piece in zip((source, target), link))
+def why_incompatible(source: Side, target: Side, pair: LayerPair, blocks: bool) -> str | None:
+    """Why these two slices cannot exchange blocks or tokens, if they cannot."""
+    a, b = (side.members[part.member].spec for side, part in zip((source, target), pair))
     if not blocks and a._per == "block":
         return f"single tokens of {a.format} cannot move, as a block shares a scale; move blocks"
     for name, here, there, fix in (
         ("format", a.format, b.format, "use jaxkv.convert"),
         (
             "num_heads",
-            link[0].heads or a.num_heads,
-            link[1].heads or b.num_heads,
+            pair[0].heads or a.num_heads,
+            pair[1].heads or b.num_heads,
             "see scatter_heads",
         ),
         ("head_dim", a.head_dim, b.head_dim, "use allocate_like"),
@@ -138,35 +138,35 @@ def misfit(source: Side, target: Side, link: Link, blocks: bool) -> str | None:
 
 
 def checked(
-    source: Side, target: Side, src: Indices, dst: Indices, blocks: bool, found: list[Route]
-) -> Trip:
+    source: Side, target: Side, src: Indices, dst: Indices, blocks: bool, found: list[Launch]
+) -> Transfer:
     """Adds the checks of run-time values."""
     unit = "blocks" if blocks else "slots"
-    src, dst = _arguments.index_pairs(unit, src, dst)
-    result = Trip(source, target, src, dst, blocks, found if src.size else [])
+    src, dst = arguments.index_pairs(unit, src, dst)
+    result = Transfer(source, target, src, dst, blocks, found if src.size else [])
     limits = tuple(min(map(result.limit, side.members)) for side in (source, target))
-    _checks.pairs(src, dst, unit=unit, limits=limits)
-    for route in result.routes if source is not target else ():
-        for link in route.links:
+    checks.pairs(src, dst, unit=unit, limits=limits)
+    for launch in result.launches if source is not target else ():
+        for pair in launch.pairs:
             _check_scales(
-                [x.members[p.member] for x, p in zip((source, target), link)], link, route
+                [x.members[p.member] for x, p in zip((source, target), pair)], pair, launch
             )
     return result
 
 
-def _check_scales(caches: list[Cache], link: Link, route: Route) -> None:
-    if not caches[0].spec._static or not _checks.tracing():
+def _check_scales(caches: list[Cache], pair: LayerPair, launch: Launch) -> None:
+    if not caches[0].spec._static or not checks.tracing():
         return
     spans = tuple(
         (x.layer, (x.layers or 1) * bool(spec.num_layers), x.head, x.heads * (spec._per == "head"))
-        for x, spec in zip(link, (cache.spec for cache in caches))
+        for x, spec in zip(pair, (cache.spec for cache in caches))
     )
-    layers = [jnp.int32(0) if layer is None else layer for layer in route.layers]
+    layers = [jnp.int32(0) if layer is None else layer for layer in launch.layers]
     for scales in zip(*(cache.scales for cache in caches)):
-        _checks.equal_scales(*scales, *layers, spans=spans)
+        checks.equal_scales(*scales, *layers, spans=spans)
 
 
-def _all_layers(source: Side, target: Side) -> Iterator[Link]:
+def _all_layers(source: Side, target: Side) -> Iterator[LayerPair]:
     if source.starts[-1] != target.starts[-1]:
         raise ValueError(
             f"{source.name} and {target.name} must have as many layers, got {source.starts[-1]} "
@@ -176,10 +176,10 @@ def _all_layers(source: Side, target: Side) -> Iterator[Link]:
     for start, end in itertools.pairwise(sorted({*source.starts, *target.starts})):
         a, b = a + (start == source.starts[a + 1]), b + (start == target.starts[b + 1])
         yield (
-            Piece(a, start - source.starts[a], end - start),
-            Piece(b, start - target.starts[b], end - start),
+            CacheSlice(a, start - source.starts[a], end - start),
+            CacheSlice(b, start - target.starts[b], end - start),
         )
 
 
-def _members(pieces: Iterable[Piece]) -> Iterable[int]:
-    return dict.fromkeys(piece.member for piece in pieces)
+def _members(slices: Iterable[CacheSlice]) -> Iterable[int]:
+    return dict.fromkeys(part.member for part in slices)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxkv._cache import arguments
 from jaxkv._cache.arguments import Indices
 from jaxkv._sparse.hot import HotBuffer, expect_hot, expect_rows, state_shape
-from jaxkv._xla.sharding import whole
+from jaxkv._xla.sharding import replicated
 
 
 def hot_buffer(slots: Indices, *, num_layers: int | None = None) -> HotBuffer:
@@ -48,7 +48,7 @@ def newest_slots(hot: HotBuffer, lengths: Indices, *, requests: Indices | None =
     hot = expect_hot(hot)
     lengths, ids = _request_ids(hot, lengths, requests, writes=False)
     entries = lengths.clip(1, hot.slots.shape[1]) - 1
-    slots = whole(hot.slots).at[ids, entries].get(mode="fill", fill_value=-1)
+    slots = replicated(hot.slots).at[ids, entries].get(mode="fill", fill_value=-1)
     return jnp.where((lengths > 0) & (slots >= 0), slots, -1)
 
 
@@ -58,8 +58,8 @@ def _request_ids(
     """The lengths and requests, with padding past the end, as JAX's negative indices wrap."""
     lengths, requests = expect_rows(hot, lengths, requests, writes=writes)
     if requests is None:
-        return whole(lengths), _count(len(lengths))
-    return whole(lengths), whole(jnp.where(requests < 0, len(hot.slots), requests))
+        return replicated(lengths), _count(len(lengths))
+    return replicated(lengths), replicated(jnp.where(requests < 0, len(hot.slots), requests))
 
 
 def _count(size: int) -> jax.Array:

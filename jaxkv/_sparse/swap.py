@@ -7,7 +7,7 @@ import jax
 from jaxkv._cache import arguments
 from jaxkv._cache.arguments import Indices, Layer
 from jaxkv._cache.cache import Cache, expect_cache, on_host
-from jaxkv._moves.transfer import Side, trip
+from jaxkv._moves.transfer import Side, prepare
 from jaxkv._sparse import plan
 from jaxkv._sparse.hot import (
     HotBuffer,
@@ -75,7 +75,7 @@ def swap_in(
     batch = _batch(hot, selected, lengths, host_slots, requests, index, group_size)
     # The caches must fit each other as for a transfer of tokens.
     sides = Side("host", host), Side("cache", cache)
-    trip(*sides, -1, -1, blocks=False, layer=layer if any(layers) else None)
+    prepare(*sides, -1, -1, blocks=False, layer=layer if any(layers) else None)
     checks.below(batch.host_slots, name="host_slots", limit=host._num_slots)
     if not batch.selected.size:
         return SwappedIn(cache, hot, batch.selected.repeat(group_size, 1))

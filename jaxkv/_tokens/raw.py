@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxkv._cache import view
 from jaxkv._cache.arguments import Indices, Layer
 from jaxkv._cache.cache import Cache
-from jaxkv._moves import primitives as _copying
+from jaxkv._moves import primitives
 from jaxkv._tokens.values import as_rows, each_part, locate, one_or_two
 from jaxkv._xla.sharding import ByHead
 
@@ -23,7 +23,7 @@ def load_raw(cache: Cache, slots: Indices, *, layer: Layer | None = None) -> Any
     """
     slots, index = locate(cache, slots, layer, writes=False)
     if slots.size:
-        rows = _copying.gather([cache], slots.ravel(), index)
+        rows = primitives.gather([cache], slots.ravel(), index)
     else:
         rows = [jnp.zeros((0, x.head.size, x.width), x.dtype) for x in view.moving(cache)]
     rows = [x.reshape(*slots.shape, *x.shape[1:]) for x in rows]
@@ -55,4 +55,6 @@ def store_raw(
         if x.dtype != at.dtype:
             fix = ".astype()" if at.dtype == jnp.float32 else ".view() on the same bytes"
             raise TypeError(f"{name} must be {at.dtype} for {format}, got {x.dtype}; use {fix}")
-    return _copying.scatter([cache], slots.ravel(), index, ByHead(rows))[0] if slots.size else cache
+    return (
+        primitives.scatter([cache], slots.ravel(), index, ByHead(rows))[0] if slots.size else cache
+    )

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkv._cache import arguments as _arguments
 from jaxkv._cache.arguments import MAX_INDEX, Indices, Layer
 from jaxkv._cache.cache import Cache, expect_cache
-from jaxkv._moves import primitives as _copying
+from jaxkv._moves import primitives
 from jaxkv._tokens import quantize as _coding
 from jaxkv._tokens.plan import CODES, VALUES
 from jaxkv._xla import checks as _checks
@@ -62,7 +62,7 @@ def store(
     if not slots.size:
         return cache
     if all(x.dtype == spec._dtype for x in rows) and spec._plain:
-        return _copying.scatter([cache], slots.ravel(), index, ByHead(rows))[0]
+        return primitives.scatter([cache], slots.ravel(), index, ByHead(rows))[0]
     if rows[0].dtype != rows[-1].dtype:
         rows = [x.astype(jnp.float32) for x in rows]
     return _coding.store(cache, slots.ravel(), index, rows)
@@ -92,7 +92,7 @@ def load(
     elif not plain or (dtype != spec.format and dtype in VALUES and _is_code(spec.format)):
         rows = _coding.dequantize(cache, slots.ravel(), index, dtype=dtype)
     else:
-        rows = [x.astype(dtype) for x in _copying.gather([cache], slots.ravel(), index)]
+        rows = [x.astype(dtype) for x in primitives.gather([cache], slots.ravel(), index)]
     return one_or_two([x.reshape(*slots.shape, *x.shape[1:]) for x in rows])
 
 

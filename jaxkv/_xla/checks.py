@@ -10,7 +10,7 @@ from jax.experimental import checkify
 from jax.extend.core import get_opaque_trace_state
 
 from jaxkv._xla import unstable
-from jaxkv._xla.sharding import whole
+from jaxkv._xla.sharding import replicated
 
 with jax.ensure_compile_time_eval():
     _EAGER = get_opaque_trace_state()
@@ -58,7 +58,7 @@ def _below(values: jax.Array, *, name: str, limit: int, distinct: bool = False) 
     largest = values.max()
     checkify.debug_check(largest < limit, f"jaxkv: {name} must be below {limit}, got {{}}", largest)
     if distinct:
-        ordered = jnp.sort(whole(values).ravel())
+        ordered = jnp.sort(replicated(values).ravel())
         repeated = jnp.where(ordered[1:] == ordered[:-1], ordered[1:], -1).max(initial=-1)
         checkify.debug_check(
             repeated < 0, f"jaxkv: {name} must not repeat, got {{}} twice", repeated
@@ -70,7 +70,7 @@ below = check(_below)
 
 def _live(src: jax.Array, dst: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A pair is padding if either side is."""
-    src, dst = whole(src), whole(dst)
+    src, dst = replicated(src), replicated(dst)
     return jnp.where(dst < 0, -1, src), jnp.where(src < 0, -1, dst)
 
 
@@ -96,7 +96,7 @@ def equal_scales(
     """Static scales. Each of `spans` gives a side's (first layer, layers, first head, heads)."""
     sides, valid = [], jnp.bool_(True)
     for scales, layer, (first, count, head, heads) in zip((source, target), layers, spans):
-        scales = whole(jax.device_put(scales, jax.memory.Space.Device))
+        scales = replicated(jax.device_put(scales, jax.memory.Space.Device))
         if count:
             valid &= (layer >= 0) & (layer < len(scales))
             scales = jax.lax.dynamic_slice_in_dim(scales, first + layer, count)

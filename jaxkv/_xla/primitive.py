@@ -13,8 +13,7 @@ from jax.interpreters import ad, mlir
 from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import on_host
 from jaxkv._xla import native as _native
-from jaxkv._xla import sharding as _sharding
-from jaxkv._xla import unstable
+from jaxkv._xla import sharding, unstable
 from jaxkv._xla.call import VERSION, Call, fields
 
 
@@ -40,7 +39,7 @@ class Operation:
 
     Calling it takes pytrees of arrays and hashable options. The planner sees a `Buffer` for each
     array, also inside caches. Wrap arrays `[..., H, n]` in `ByHead`, so that they are split as a
-    sharded cache's heads are; every other array is whole on each device.
+    sharded cache's heads are; every other array is replicated.
 
     Args:
         by_row: Whether each result, and each operand that is no cache or scalar, has one leading
@@ -72,7 +71,7 @@ class Operation:
 
     def _bind(self, signature: Signature, *leaves: Any) -> Sequence[jax.Array]:
         avals = tuple(map(jax.typeof, leaves))
-        mesh = _sharding.mesh_of(avals)
+        mesh = sharding.mesh_of(avals)
         split = self._split(signature, avals, mesh) if mesh else None
         return self.primitive.bind(*leaves, signature=signature, split=split)
 
@@ -81,9 +80,9 @@ class Operation:
 
     def _plan_uncached(self, signature: Signature, types: tuple[Any, ...]) -> Planned:
         operands = [Buffer(shape, dtype, x) for (shape, dtype), x in zip(types, signature.hosts)]
-        arguments = _sharding.unwrap(signature.tree.unflatten(operands))
+        arguments = sharding.unwrap(signature.tree.unflatten(operands))
         call = self.planner(*arguments, **dict(signature.options))
-        caches = _sharding.caches_in(arguments)
+        caches = sharding.caches_in(arguments)
         static = {scale for cache in caches if cache.spec._static for scale in cache.scales}
         return Planned(
             operands, [x for x in jax.tree.leaves(call.results) if x not in static], call
@@ -92,7 +91,7 @@ class Operation:
     def _split_uncached(self, signature: Signature, avals: tuple[Any, ...], mesh: Any) -> Any:
         """The jaxpr that runs this call on each device's heads."""
         operands, results, _ = self._planned(signature, avals)
-        return _sharding.split(
+        return sharding.split(
             functools.partial(self._bind, signature),
             functools.partial(self.primitive.bind, signature=signature, split=False),
             signature.tree.unflatten(operands),
@@ -108,7 +107,7 @@ class Operation:
     def _abstract_eval(self, *avals: Any, signature: Signature, split: Any) -> list[Any]:
         operands, results, call = self._planned(signature, avals)
         given = dict(zip(operands, avals))
-        caches = set(jax.tree.leaves(_sharding.caches_in(signature.tree.unflatten(operands))))
+        caches = set(jax.tree.leaves(sharding.caches_in(signature.tree.unflatten(operands))))
         axes = {x: aval.manual_axis_type.varying for x, aval in given.items()}
         of_indices = frozenset().union(*(axes[x] for x in operands if x not in caches))
         of_all = frozenset().union(*axes.values())
@@ -117,9 +116,9 @@ class Operation:
             varying = of_indices if result in call.of_indices else of_all
             aval = given.get(result) or jax.core.ShapedArray(result.shape, result.dtype)
             mesh = jax.sharding.get_abstract_mesh()
-            whole = jax.sharding.NamedSharding(mesh, jax.P(*[None] * aval.ndim))
-            sharding = aval.sharding if mesh.empty else whole
-            aval = aval.update(sharding=split.out_avals[at].sharding if split else sharding)
+            replicated = jax.sharding.NamedSharding(mesh, jax.P(*[None] * aval.ndim))
+            placement = aval.sharding if mesh.empty else replicated
+            aval = aval.update(sharding=split.out_avals[at].sharding if split else placement)
             types.append(
                 aval.update(manual_axis_type=aval.manual_axis_type.update(varying=varying))
             )
@@ -130,7 +129,7 @@ class Operation:
             return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(ctx, *values)
         operands, results, call = self._planned(signature, ctx.avals_in)
         if split is None:
-            _sharding.refuse_unknown_mesh(ctx, signature.tree.unflatten(operands))
+            sharding.refuse_unknown_mesh(ctx, signature.tree.unflatten(operands))
         plan = list(fields(call.plan))
         used = dict.fromkeys(field for field in plan if isinstance(field, Buffer))
         known = dict(zip(operands, values))
@@ -179,7 +178,7 @@ class Operation:
                 "vmap over writes to one shared cache would need a copy of it for each row; "
                 "give one call all the rows' indices, or map over the cache too"
             )
-        caches = jax.tree.leaves(_sharding.caches_in(signature.tree.unflatten(operands)))
+        caches = jax.tree.leaves(sharding.caches_in(signature.tree.unflatten(operands)))
         if self.by_row and size and not any(m and x in caches for x, m in zip(operands, mapped)):
             rows = results[0].shape[0]
 

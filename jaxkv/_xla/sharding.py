@@ -36,8 +36,8 @@ def caches_in(tree: Any) -> list[Cache]:
     return _nodes(tree, Cache)
 
 
-def whole(x: jax.Array) -> jax.Array:
-    """Sorting, slicing and indexing need an array that no explicit mesh axis splits."""
+def replicated(x: jax.Array) -> jax.Array:
+    """`x` with no Explicit mesh axis splitting it, as sorting, slicing and indexing require."""
     sharding = jax.typeof(x).sharding
     return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
@@ -62,7 +62,7 @@ def refuse_unknown_mesh(ctx: Any, operands: Any) -> None:
 
 
 def split(
-    again: Function,
+    rebind: Function,
     local: Function,
     operands: Any,
     results: list[Buffer],
@@ -72,10 +72,10 @@ def split(
     """A jaxpr that makes the call on each shard.
 
     Args:
-        again: Makes the call, and splits it along any mesh axes that remain.
+        rebind: Makes the call, and splits it along any mesh axes that remain.
         local: Makes the call on arrays that are one device's.
     """
-    heads = _Heads(operands, results)
+    heads = _HeadAxes(operands, results)
     sizes = [mesh.shape[axis] for axis in mesh.auto_axes if mesh.shape[axis] > 1]
     if sizes and (mesh.explicit_axes or mesh.manual_axes):  # `custom_partitioning` loses the mesh.
         raise ValueError(
@@ -83,16 +83,16 @@ def split(
             "Explicit, or name them in jax.shard_map too"
         )
     if mesh.explicit_axes:
-        function = _explicit(again, heads, avals, mesh)
+        function = _explicit(rebind, heads, avals, mesh)
     elif heads.count > 1 and all(heads.count % size for size in sizes):
-        function = _replicated(_auto(local, heads), heads)
+        function = _unsplit_heads(_auto(local, heads), heads)
     else:
         function = _auto(local, heads)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.make_jaxpr(function)(*avals)
 
 
-class _Heads:
+class _HeadAxes:
     """Which axis of each operand and result holds the heads."""
 
     def __init__(self, operands: Any, results: list[Buffer]) -> None:
@@ -131,10 +131,10 @@ class _Heads:
         return [tuple(map(spec, buffers)) for buffers in (self.operands, self.results)]
 
 
-def _explicit(again: Function, heads: _Heads, avals: Sequence[Any], mesh: Any) -> Function:
+def _explicit(rebind: Function, heads: _HeadAxes, avals: Sequence[Any], mesh: Any) -> Function:
     in_specs, out_specs = heads.specs([aval.sharding.spec for aval in avals])
-    each = jax.shard_map(
-        lambda *leaves: tuple(again(*leaves)),
+    per_shard = jax.shard_map(
+        lambda *leaves: tuple(rebind(*leaves)),
         mesh=mesh,
         in_specs=in_specs,
         out_specs=out_specs,
@@ -145,17 +145,19 @@ def _explicit(again: Function, heads: _Heads, avals: Sequence[Any], mesh: Any) -
     def place(x: jax.Array, spec: PartitionSpec) -> jax.Array:
         return x if jax.typeof(x).sharding.spec == spec else jax.sharding.reshard(x, spec)
 
-    return lambda *leaves: each(*map(place, leaves, in_specs))
+    return lambda *leaves: per_shard(*map(place, leaves, in_specs))
 
 
-def _auto(local: Function, heads: _Heads) -> Function:
+def _auto(local: Function, heads: _HeadAxes) -> Function:
     def call(*leaves: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(local(*leaves))
 
     def partition(mesh: Any, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
         specs = heads.specs([x.sharding.spec for x in operands])
-        inward, outward = (tuple(NamedSharding(mesh, spec) for spec in side) for side in specs)
-        return mesh, call, outward, inward
+        in_shardings, out_shardings = (
+            tuple(NamedSharding(mesh, spec) for spec in side) for side in specs
+        )
+        return mesh, call, out_shardings, in_shardings
 
     # Heads are one factor throughout. Every other axis is a factor of its own, so that
     # `partition` sees a cache that is split some other way, and can refuse it.
@@ -176,21 +178,22 @@ def _auto(local: Function, heads: _Heads) -> Function:
     return function
 
 
-def _replicated(function: Function, heads: _Heads) -> Function:
+def _unsplit_heads(function: Function, heads: _HeadAxes) -> Function:
     """For heads that no mesh axis divides.
 
-    XLA would split them over part of an axis, which `custom_partitioning` cannot describe. Caches
-    stay free, so that `partition` still refuses one that is split.
+    XLA would split them over part of an axis, which `custom_partitioning` cannot describe. So the
+    other arrays are constrained to be replicated. Caches are not, so that `partition` still refuses
+    one that is split.
     """
-    free = set(jax.tree.leaves(heads.caches))
+    unconstrained = set(jax.tree.leaves(heads.caches))
 
-    def hold(arrays: Sequence[jax.Array], buffers: list[Buffer]) -> list[jax.Array]:
+    def constrain(arrays: Sequence[jax.Array], buffers: list[Buffer]) -> list[jax.Array]:
         return [
-            x if buffer in free else jax.lax.with_sharding_constraint(x, PartitionSpec())
+            x if buffer in unconstrained else jax.lax.with_sharding_constraint(x, PartitionSpec())
             for x, buffer in zip(arrays, buffers)
         ]
 
-    return lambda *leaves: hold(function(*hold(leaves, heads.operands)), heads.results)
+    return lambda *leaves: constrain(function(*constrain(leaves, heads.operands)), heads.results)
 
 
 def _is_node(x: Any) -> bool:

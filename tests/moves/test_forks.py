@@ -20,7 +20,7 @@ from mesh_helpers import COLLECTIVES, make_mesh, sharded
 from reference import Spec
 
 import jaxkv
-from jaxkv._moves import primitives as _copying
+from jaxkv._moves import primitives
 
 SPEC = Spec("int8/token", L=2, H=8)
 SLOTS = np.arange(2, 10)
@@ -89,10 +89,10 @@ each_direction = pytest.mark.parametrize(
 @pytest.mark.parametrize("fault", ["before a join", "may reuse"])
 def test_the_check_finds_a_planted_fault(rng, fault):
     def program(cache, ids):
-        rows = _copying.gather([cache], ids, None, blocks=True, background=True)
+        rows = primitives.gather([cache], ids, None, blocks=True, background=True)
         if fault == "may reuse":
-            return _copying.join(rows, ())
-        return _copying.join([-x for x in rows], (cache, ids))
+            return primitives.join(rows, ())
+        return primitives.join([-x for x in rows], (cache, ids))
 
     cache = to_cache(random_twin(rng, SPEC, 6))
     text = jax.jit(program).lower(cache, np.arange(2, dtype=np.int32)).compile().as_text()
