@@ -1,5 +1,6 @@
 """Devices, markers and Hypothesis profiles. The suite runs on JAX's default back end."""
 
+import importlib
 import os
 import zlib
 
@@ -43,6 +44,15 @@ def pytest_runtest_setup(item):
         pytest.exit("--require-gpu was given, but JAX found no GPU", returncode=1)
     if item.get_closest_marker("gpu"):
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def delayed_forks():
+    """Has the CPU back end run a forked move at its join, where it would run it at its fork."""
+    cpu = importlib.import_module("jaxkv._cpu")
+    cpu.delay_forks(True)
+    yield
+    assert cpu.delay_forks(False) == 0, "a forked move was never joined"
 
 
 @pytest.fixture

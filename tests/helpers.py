@@ -16,6 +16,10 @@ import jaxkv
 MEMORIES = ("device", "pinned_host")
 BARRIERS_HOLD = jax.default_backend() == "gpu" or jax.__version_info__ >= (0, 11)
 """Older CPU back ends drop a barrier before they decide what to copy."""
+KEEP_BARRIERS = (
+    {"xla_disable_hlo_passes": "cse_barrier_expander"} if jax.__version_info__ < (0, 11) else {}
+)
+"""Compiler options with which they keep it."""
 PINS = jax.default_backend() == "gpu" or jax.__version__ != "0.10.0"
 """That CPU back end aborts if a pinned array is donated, so host arrays are so in type alone."""
 _SHARDING = jax.device_put(0, jax.devices()[0]).sharding
@@ -153,11 +157,11 @@ def is_cache(x):
     return isinstance(x, jaxkv.Cache)
 
 
-def check(program, twins, *args, memories=None, jit=True):
+def check(program, twins, *args, memories=None, jit=True, **options):
     """Runs `program(kv, *twins, *args)` with the library and the reference as `kv`, and compares.
 
     Each of `twins` is a twin or a list of them, and gets a donated cache in that one of `memories`.
-    Returns the library's result.
+    `options` go to `jax.jit`. Returns the library's result.
     """
     caches = [
         jax.tree.map(functools.partial(to_cache, memory=memory), twin)
@@ -165,7 +169,7 @@ def check(program, twins, *args, memories=None, jit=True):
     ]
     function = functools.partial(program, jaxkv)
     if jit:
-        function = jax.jit(function, donate_argnums=range(len(twins)))
+        function = jax.jit(function, donate_argnums=range(len(twins)), **options)
     result = function(*caches, *args)
     assert_same(result, program(reference, *twins, *args))
     return result

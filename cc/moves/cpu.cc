@@ -1,3 +1,6 @@
+#include <mutex>
+#include <utility>
+
 #include "core/chunk.h"
 #include "moves/params.h"
 
@@ -23,6 +26,10 @@ void move_pair(const Move& move, const Region& region, Pair pair) {
   }
 }
 
+std::mutex mutex;  // guards the two below
+bool delaying = false;
+std::vector<Move> delayed;
+
 }  // namespace
 
 void run(const Move& move, Stream) {
@@ -37,8 +44,23 @@ void copy_bytes(char* target, const char* source, int64_t bytes, Stream) {
   memcpy(target, source, bytes);
 }
 
-// With no link to keep busy, a forked move runs at once.
-void fork(const Move& move, Stream stream) { run(move, stream); }
-void join(Stream) {}
+// With no link to keep busy, a forked move runs at once, unless a test has asked for a delay.
+void fork(const Move& move, Stream stream) {
+  if (std::lock_guard lock(mutex); delaying) return delayed.push_back(move);
+  run(move, stream);
+}
+
+void join(Stream stream) {
+  std::lock_guard lock(mutex);
+  for (const Move& move : std::exchange(delayed, {})) run(move, stream);
+}
+
+// For tests: a delayed move runs at the next join, the latest that a GPU could run it, so a buffer
+// that is read or reused too early gives wrong bytes. Returns how many moves were never joined.
+size_t delay_forks(bool delay) {
+  std::lock_guard lock(mutex);
+  delaying = delay;
+  return std::exchange(delayed, {}).size();
+}
 
 }  // namespace jaxkv

@@ -81,5 +81,6 @@ void copy_bytes(char* target, const char* source, int64_t bytes, Stream stream);
 // wait for every move forked on its device.
 void fork(const Move& move, Stream stream);
 void join(Stream stream);
+size_t delay_forks(bool delay);  // Only in the CPU back end, for tests.
 
 }  // namespace jaxkv

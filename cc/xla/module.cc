@@ -96,6 +96,8 @@ NB_MODULE(JAXKV_MODULE, m) {
   handlers["jaxkv_attend"] = handler<targets::attend>();
   m.attr("architectures") = JAXKV_CUDA_ARCHITECTURES;
   m.def("require_driver", require_driver);
+#else
+  m.def("delay_forks", delay_forks);
 #endif
 }
 

@@ -1,7 +1,7 @@
 """Nothing touches a background move's buffers between its fork and its join.
 
-The CPU back end finishes a move at its fork, so its bytes cannot show such a fault. These tests
-read the compiled program too.
+Whether such a fault changes any bytes depends on timing and on which buffers XLA happens to reuse,
+so these tests read the compiled program too.
 """
 
 import contextlib
@@ -13,7 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import MEMORIES, assert_same, needs_barriers, random_twin, random_values, to_cache
+from helpers import (
+    KEEP_BARRIERS,
+    MEMORIES,
+    assert_same,
+    library_spec,
+    random_twin,
+    random_values,
+    to_cache,
+)
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from mesh_helpers import COLLECTIVES, make_mesh, sharded
@@ -21,6 +29,8 @@ from reference import Spec
 
 import jaxkv
 from jaxkv._moves import primitives
+
+pytestmark = pytest.mark.usefixtures("delayed_forks")
 
 SPEC = Spec("int8/token", L=2, H=8)
 SLOTS = np.arange(2, 10)
@@ -32,9 +42,9 @@ def calls_in(text):
     buffers = {}
     for name, operation, operands, rest in INSTRUCTION.findall(text):
         operands = [buffers.get(x, (x, 0)) for x in re.findall(r"%[\w.-]+", operands)]
-        if operation == "bitcast":
+        if operation in ("bitcast", "opt-barrier"):
             buffers[name] = operands[0]
-        elif operation == "tuple":  # What is left of a barrier on a GPU.
+        elif operation == "tuple":  # Around a barrier, or what is left of one on a GPU.
             buffers |= {(name, at): buffer for at, buffer in enumerate(operands)}
         elif operation == "get-tuple-element":
             element = operands[0][0], int(re.search(r"index=(\d+)", rest)[1])
@@ -72,7 +82,7 @@ def run(rng, place, place_values=lambda values: values, **options):
     twins, values = [random_twin(rng, SPEC, 6) for _ in MEMORIES], random_values(rng, SPEC, (8,))
     arguments = *map(place, twins, MEMORIES), place_values(values)
     program = jax.jit(functools.partial(serve, jaxkv, **options), donate_argnums=(0, 1))
-    compiled = program.lower(*arguments).compile()
+    compiled = program.lower(*arguments).compile(KEEP_BARRIERS)
     assert_same(compiled(*arguments), serve(reference, *twins, values, **options))
     return compiled.as_text()
 
@@ -95,12 +105,27 @@ def test_the_check_finds_a_planted_fault(rng, fault):
         return primitives.join([-x for x in rows], (cache, ids))
 
     cache = to_cache(random_twin(rng, SPEC, 6))
-    text = jax.jit(program).lower(cache, np.arange(2, dtype=np.int32)).compile().as_text()
+    text = (
+        jax.jit(program).lower(cache, np.arange(2, dtype=np.int32)).compile(KEEP_BARRIERS).as_text()
+    )
     with pytest.raises(AssertionError, match=fault):
         count_safe_forks(text)
 
 
-@needs_barriers
+def test_the_cpu_s_delay_makes_a_read_before_the_join_see_old_bytes(rng):
+    def program(cache, ids, rows):
+        (cache,) = primitives.scatter([cache], ids, None, rows, background=True)
+        early = primitives.gather([cache], ids, None)
+        cache, early = primitives.join((cache, early), (ids, rows))
+        return early, primitives.gather([cache], ids, None)
+
+    twin, ids = random_twin(rng, Spec(), 6), np.arange(3, dtype=np.int32)
+    old, new = list(reference.load(twin, ids)), list(random_values(rng, twin.spec, ids.shape))
+    arrays = jax.device_put(twin.arrays(), jax.devices("cpu")[0])
+    cache = jaxkv.wrap(library_spec(twin.spec), *arrays)
+    assert_same(jax.jit(program)(cache, ids, new), (old, new))
+
+
 @each_direction
 @pytest.mark.parametrize("layer", [None, 1])
 def test_on_one_device(rng, moves, layer):
@@ -118,9 +143,7 @@ def test_on_a_mesh(rng, mode, forks, mesh_is_set):
     with jax.set_mesh(mesh) if mesh_is_set else contextlib.nullcontext():
         text = run(rng, split_over(mesh), moves=("offload", "restore"), layer=1)
     assert not COLLECTIVES.search(text)
-    assert text.count('"jaxkv_fork"') == forks
-    if jax.__version_info__ >= (0, 11):
-        assert count_safe_forks(text) == forks
+    assert count_safe_forks(text) == forks
 
 
 @each_direction
@@ -154,7 +177,7 @@ def weigh(cache, weight):
 
 def compile_with_pools(rng, program, *args):
     caches = [to_cache(random_twin(rng, SPEC, 6), memory) for memory in MEMORIES]
-    return jax.jit(program).lower(*caches, *args).compile(), caches
+    return jax.jit(program).lower(*caches, *args).compile(KEEP_BARRIERS), caches
 
 
 @each_direction
@@ -180,7 +203,6 @@ def test_a_step_with_an_effect_keeps_no_fork_whose_results_are_dropped(rng, move
     assert "jaxkv_fork" not in compiled.as_text()
 
 
-@needs_barriers
 @each_direction
 def test_the_backward_pass_of_a_checkpoint_repeats_no_fork(rng, moves):
     @jax.checkpoint
@@ -194,7 +216,6 @@ def test_the_backward_pass_of_a_checkpoint_repeats_no_fork(rng, moves):
     np.testing.assert_allclose(compiled(*caches, 0.5)[0], expected, rtol=1e-4)
 
 
-@needs_barriers
 @pytest.mark.parametrize("carried", [False, True])
 @pytest.mark.parametrize("closure", [False, True])
 def test_differentiating_a_scan_keeps_a_constant_restore_with_its_join(rng, carried, closure):
@@ -213,7 +234,6 @@ def test_differentiating_a_scan_keeps_a_constant_restore_with_its_join(rng, carr
     assert sum(map(count_safe_forks, compiled.as_text().split("\n\n"))) == 1
 
 
-@needs_barriers
 @pytest.mark.parametrize("kept", [0, 1])
 def test_offloads_that_share_a_pool_keep_their_joins(rng, kept):
     def program(caches, pools):
@@ -221,7 +241,10 @@ def test_offloads_that_share_a_pool_keep_their_joins(rng, kept):
 
     caches = [to_cache(random_twin(rng, SPEC.but(L=n), 5 + n)) for n in (2, 1)]
     pools = [to_cache(random_twin(rng, SPEC.but(L=n), 6), "pinned_host") for n in (1, 2)]
-    assert count_safe_forks(jax.jit(program).lower(caches, pools).compile().as_text()) == 2
+    assert (
+        count_safe_forks(jax.jit(program).lower(caches, pools).compile(KEEP_BARRIERS).as_text())
+        == 2
+    )
 
 
 def test_a_fork_and_its_join_are_one_equation(rng):

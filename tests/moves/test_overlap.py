@@ -3,15 +3,16 @@
 import concurrent.futures
 import functools
 
+import helpers
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
 from helpers import (
+    KEEP_BARRIERS,
     MEMORIES,
     assert_same,
-    check,
     distinct,
     make,
     random_twin,
@@ -24,6 +25,11 @@ from reference import Spec
 from specs import KINDS
 
 import jaxkv
+
+# Without its barriers, XLA may copy a pool between a fork and its join, which a delay would show.
+pytestmark = pytest.mark.usefixtures("delayed_forks")
+jit = functools.partial(jax.jit, compiler_options=KEEP_BARRIERS)
+check = functools.partial(helpers.check, compiler_options=KEEP_BARRIERS)
 
 SPEC = Spec("int8/token", L=2)
 
@@ -115,7 +121,7 @@ def test_a_list_of_layers(rng):
 @pytest.mark.parametrize("kept", [0, 1, 2], ids=["cache", "host", "out"])
 def test_results_that_are_partly_unused(rng, kept):
     twins, arguments = pools(rng), request(rng)
-    program = jax.jit(lambda *args: serve(jaxkv, *args)[kept])
+    program = jit(lambda *args: serve(jaxkv, *args)[kept])
     result = program(*map(to_cache, twins, MEMORIES), *arguments)
     assert_same(result, serve(reference, *twins, *arguments)[kept])
 
@@ -126,7 +132,7 @@ def test_under_scan(rng):
         return caches, out
 
     twins, requests = pools(rng), [request(rng) for _ in range(20)]
-    program = jax.jit(functools.partial(jax.lax.scan, body), donate_argnums=0)
+    program = jit(functools.partial(jax.lax.scan, body), donate_argnums=0)
     result = program(list(map(to_cache, twins, MEMORIES)), stacked(requests))
     outs = [serve(reference, *twins, *arguments)[2] for arguments in requests]
     assert_same(result, (twins, stacked(outs)))
@@ -135,7 +141,7 @@ def test_under_scan(rng):
 def test_under_vmap(rng):
     twins, requests = [pools(rng) for _ in range(3)], [request(rng) for _ in range(3)]
     caches = stacked([list(map(to_cache, pair)) for pair in twins])
-    result = jax.jit(jax.vmap(functools.partial(serve, jaxkv)))(*caches, *stacked(requests))
+    result = jit(jax.vmap(functools.partial(serve, jaxkv)))(*caches, *stacked(requests))
     for row, (pair, arguments) in enumerate(zip(twins, requests, strict=True)):
         assert_same(row_of(result, row), serve(reference, *pair, *arguments))
 
@@ -146,7 +152,7 @@ def test_vmap_over_the_layer_that_one_pool_restores(rng):
         return kv.with_transfers(lambda c: (c, None), cache, host, **moves)[0]
 
     twins, (host, parked) = [pools(rng)[0] for _ in range(2)], make(rng, SPEC, 6, "pinned_host")
-    program = jax.jit(jax.vmap(functools.partial(restore, jaxkv), (None, 0, 0)))
+    program = jit(jax.vmap(functools.partial(restore, jaxkv), (None, 0, 0)))
     result = program(host, stacked(list(map(to_cache, twins))), np.arange(2))
     for row, twin in enumerate(twins):
         assert_same(row_of(result, row), restore(reference, parked, twin, row))
@@ -165,7 +171,7 @@ def test_one_call_inside_another(rng):
 
 
 def test_from_several_threads(rng):
-    program = jax.jit(functools.partial(serve, jaxkv), donate_argnums=(0, 1))
+    program = jit(functools.partial(serve, jaxkv), donate_argnums=(0, 1))
 
     def work(rng):
         (cache, twin), (host, host_twin) = (make(rng, SPEC, 6, memory) for memory in MEMORIES)
@@ -187,7 +193,7 @@ def test_an_offload_waits_for_the_write_before_it_and_not_for_the_step():
         rows = jnp.full((16, 8, 128), number)
         return jaxkv.store(cache, np.arange(16), rows, rows)
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    @functools.partial(jit, donate_argnums=(0, 1))
     def one_round(cache, host, r):
         slow = jax.lax.fori_loop(0, 30, lambda _, x: jnp.tanh(x @ x), jnp.full((64, 64), r + 1.0))
         cache = fill(cache, r * slow.max().round().astype(jnp.int32))
@@ -203,7 +209,7 @@ def test_an_offload_waits_for_the_write_before_it_and_not_for_the_step():
 
 
 def test_python_values_in_the_result_stay_python_values(rng):
-    @jax.jit
+    @jit
     def program(cache, host):
         out = jaxkv.with_transfers(lambda c: (c, ("a", 3)), cache, host, offload=([0], [0]))[2]
         return out == ("a", 3)
@@ -216,7 +222,7 @@ def test_tokens_keys_and_references_pass_through(rng):
         total[...] += 5
         return cache, (token, jax.random.fold_in(key, 1))
 
-    @jax.jit
+    @jit
     def program(cache, host, key):
         args = jax.lax.create_token(), key, jax.new_ref(jnp.int32(2))
         cache, host, (_, key) = jaxkv.with_transfers(step, cache, host, *args, offload=([0], [1]))

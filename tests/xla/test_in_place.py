@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import MEMORIES, library_spec, needs_barriers, outputs_of, random_values, start_program
+from helpers import KEEP_BARRIERS, MEMORIES, library_spec, outputs_of, random_values, start_program
 from reference import Spec
 from specs import KINDS
 
@@ -53,7 +53,6 @@ def test_a_step_over_layers_needs_no_cache_sized_temporary(rng, spec):
     assert step(*args)[0].arrays[0].unsafe_buffer_pointer() == address
 
 
-@needs_barriers
 def test_an_offload_then_a_store(values):
     """The CPU back end may need a barrier between the read and the write, and must say so."""
 
@@ -62,7 +61,8 @@ def test_an_offload_then_a_store(values):
         return write(cache, values), host
 
     def jitted(between):
-        return jax.jit(functools.partial(step, between=between), donate_argnums=(0, 1))
+        function = functools.partial(step, between=between)
+        return jax.jit(function, donate_argnums=(0, 1), compiler_options=KEEP_BARRIERS)
 
     args = allocate(), allocate(memory="pinned_host"), values
     try:
@@ -73,9 +73,8 @@ def test_an_offload_then_a_store(values):
     assert_in_place(jitted(jax.lax.optimization_barrier), *args)
 
 
-@needs_barriers
 def test_with_transfers_needs_scratch_only_for_the_blocks_it_moves(values):
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    @functools.partial(jax.jit, donate_argnums=(0, 1), compiler_options=KEEP_BARRIERS)
     def step(cache, host, values, blocks):
         moves = {"offload": (blocks, blocks), "restore": (blocks + 2, blocks + 2)}
         return jaxkv.with_transfers(lambda c: (write(c, values), None), cache, host, **moves)
