@@ -76,6 +76,9 @@ nb::capsule handler() {
   return nb::capsule(reinterpret_cast<void*>(call));
 }
 
+// Does nothing. The call only makes XLA hold its operand in one buffer.
+void pin(Reader&, Stream) {}
+
 }  // namespace
 
 NB_MODULE(JAXKV_MODULE, m) {
@@ -83,6 +86,7 @@ NB_MODULE(JAXKV_MODULE, m) {
   handlers["jaxkv_move"] = handler<targets::move>();
   handlers["jaxkv_fork"] = handler<targets::fork, false>();
   handlers["jaxkv_join"] = handler<targets::join, false>();
+  handlers["jaxkv_pin"] = handler<pin, false>();  // XLA refuses to capture an empty graph.
   handlers["jaxkv_quantize"] = handler<targets::quantize>();
   handlers["jaxkv_dequantize"] = handler<targets::dequantize>();
   handlers["jaxkv_index_blocks"] = handler<targets::index_blocks>();

@@ -109,18 +109,18 @@ def _overlapped(
     mesh = mesh_of([jax.typeof(x) for x in jax.tree.leaves(operands)])
     background = not mesh or _never_resharded(mesh, offloads, restores)
 
-    # Indices alone would not tell `_pinned` of the mesh.
+    # Indices alone would not tell `primitives.pin` of the mesh.
     with jax.sharding.use_abstract_mesh(mesh or jax.sharding.get_abstract_mesh()):
         leaving = [
             (
                 _with_pinned_layers(launch),
                 execute.read(offloads, launch),
-                _pinned(execute.destinations(offloads, launch)),
+                primitives.pin(execute.destinations(offloads, launch)),
             )
             for launch in execute.calls(offloads)
         ]
         arriving = list(map(_with_pinned_layers, execute.calls(restores)))
-        restores = restores._replace(src=_pinned(restores.src)) if arriving else restores
+        restores = restores._replace(src=primitives.pin(restores.src)) if arriving else restores
     for launch, rows, dst in leaving:
         execute.write(offloads, launch, rows, dst, background=background)
     received = [execute.read(restores, launch, background=background) for launch in arriving]
@@ -168,10 +168,5 @@ def _never_resharded(mesh: Any, *transfers: Transfer) -> bool:
     )
 
 
-def _pinned(indices: jax.Array) -> jax.Array:
-    """One buffer for a fork and its join, where XLA might gather or compute one for each."""
-    return primitives.join(indices, ())
-
-
 def _with_pinned_layers(launch: Launch) -> Launch:
-    return launch._replace(layers=jax.tree.map(_pinned, launch.layers))
+    return launch._replace(layers=jax.tree.map(primitives.pin, launch.layers))

@@ -111,5 +111,17 @@ def clear(caches: list[Cache], blocks: Ids) -> Call:
 
 @Operation
 def join(written: Any, kept: Any) -> Call:
-    """Waits for the background moves that write `written`. Until then, XLA may reuse no operand."""
+    """Waits for every background move on the device, and gives what they have `written`.
+
+    Until then, XLA may reuse the buffer of no operand.
+    """
     return Call("join", jax.tree.leaves((written, kept)), written, ordered=True)
+
+
+@Operation
+def pin(array: Buffer) -> Call:
+    """`array` in one buffer for all its users, where XLA might compute or gather one for each.
+
+    A fork's indices need this, as the join keeps alive only the buffer that it is given.
+    """
+    return Call("pin", [array], array, ordered=True)

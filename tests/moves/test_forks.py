@@ -69,6 +69,10 @@ def count_safe_forks(text):
     return len(forks)
 
 
+def order_of_calls(text):
+    return re.findall(r'"jaxkv_(fork|quantize|join)"', text)
+
+
 def serve(kv, cache, host, values, *, moves, layer=None):
     def step(cache):
         return kv.store(cache, SLOTS, *values, layer=0), None
@@ -131,9 +135,25 @@ def test_the_cpu_s_delay_makes_a_read_before_the_join_see_old_bytes(rng):
 def test_on_one_device(rng, moves, layer):
     text = run(rng, to_cache, moves=moves, layer=layer)
     assert count_safe_forks(text) == len(moves)
-    order = re.findall(r'"jaxkv_(fork|quantize|join)"', text)
-    expected = ["fork"] * len(moves) + ["quantize"] + ["join"] * len(moves)
-    assert order[order.index("fork") :] == expected
+    assert order_of_calls(text) == ["fork"] * len(moves) + ["quantize"] + ["join"] * len(moves)
+
+
+@each_direction
+@pytest.mark.parametrize("layer", [None, 1])
+def test_one_call_inside_another_overlaps_both(rng, moves, layer):
+    def program(kv, cache, outer, inner, values):
+        step = functools.partial(serve, kv, moves=moves, layer=layer)
+        blocks = {x: ([4, 0], [5, 2]) for x in moves}
+        return kv.with_transfers(step, cache, outer, inner, values, **blocks)
+
+    twins, values = [random_twin(rng, SPEC, 6) for _ in range(3)], random_values(rng, SPEC, (8,))
+    caches = list(map(to_cache, twins, [*MEMORIES, "pinned_host"]))
+    jitted = jax.jit(functools.partial(program, jaxkv), donate_argnums=(0, 1, 2))
+    compiled = jitted.lower(*caches, values).compile(KEEP_BARRIERS)
+    assert_same(compiled(*caches, values), program(reference, *twins, values))
+    forks = count_safe_forks(compiled.as_text())
+    assert forks == 2 * len(moves)
+    assert order_of_calls(compiled.as_text()) == ["fork"] * forks + ["quantize"] + ["join"] * forks
 
 
 @pytest.mark.parametrize("mesh_is_set", [False, True])
