@@ -1,5 +1,8 @@
 """Turns a checked move into calls: in one pass, or through dense rows on the device."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +11,8 @@ import jax.numpy as jnp
 
 from jaxkv._cache.cache import Cache, on_host
 from jaxkv._moves import primitives
-from jaxkv._moves.transfer import Launch, LayerPair, Transfer
+from jaxkv._moves.primitives import CacheSlice
+from jaxkv._moves.transfer import Access, Group, LayerPair, Transfer
 from jaxkv._xla.sharding import ByHead
 
 STAGE_BYTES = 16 << 20
@@ -20,88 +24,126 @@ def call_key(cache: Cache) -> tuple[Any, ...]:
     return on_host(cache.arrays[0]), cache.spec.num_heads
 
 
-def calls(transfer: Transfer) -> Iterator[Launch]:
-    """The transfer's launches, split into what single calls can move."""
-    for launch in transfer.launches:
-        groups: dict[Any, list[LayerPair]] = {}
-        for pair in launch.pairs:
-            source, target = caches_of(transfer, pair)
-            key = call_key(source), call_key(target), transfer.limit(source)
-            groups.setdefault(key, []).append(pair)
-        yield from (launch._replace(pairs=pairs) for pairs in groups.values())
-
-
 def run(transfer: Transfer, disjoint: bool = False) -> Any:
     """The new target. Every source is read before any write, unless they are `disjoint`."""
-    within = transfer.source is transfer.target
-    for launch in list(calls(transfer)):
-        shared = any(
-            a.arrays[0] is b.arrays[0] for a, b in (caches_of(transfer, x) for x in launch.pairs)
-        )
-        if disjoint or not shared:
-            _in_one_pass(transfer, launch, within)
-            continue
-        stages = list(_stages(transfer, launch)) if within else [launch]
-        for stage in stages:
-            if len(stages) > 1 and transfer.target.is_list:  # One stage's scratch serves them all.
-                transfer.target.members = jax.lax.optimization_barrier(transfer.target.members)
-            write(transfer, stage, read(transfer, stage), destinations(transfer, stage))
+    # In one pass, these would take a call for each pair of a read and a write.
+    many_to_many = any(len(x.reads) > 1 and len(x.writes) > 1 for x in transfer.groups)
+    if transfer.source is transfer.target and not disjoint:
+        _copy_in_stages(transfer)
+    elif many_to_many or (not disjoint and _reads_a_target(transfer)):
+        for group in staged_groups(transfer):
+            write(transfer, group, read(transfer, group), destinations(transfer, group))
+    else:
+        for group in _split_into_calls(transfer):
+            for accesses in itertools.product(*group):
+                _in_one_pass(transfer, *accesses)
     return transfer.target.result()
 
 
-def read(transfer: Transfer, launch: Launch, **options: bool) -> list[jax.Array]:
-    caches, slices = transfer.source.take(launch.slices(0))
-    layer = launch.layers[0]
-    return primitives.gather(
-        caches, transfer.src, layer, slices=slices, blocks=transfer.blocks, **options
-    )
+def staged_groups(transfer: Transfer) -> list[Group]:
+    """The transfer's groups, each of which is to go through rows of its own."""
+    if len(transfer.groups) <= 1:
+        return _split_into_calls(transfer)
+    # A traced layer picks at most one of these groups, so those with like rows can share them.
+    merged: dict[Any, tuple[dict[int, Access], dict[int, Access]]] = {}
+    for group in transfer.groups:
+        spec = transfer.caches_of(group.pairs()[0])[0].spec
+        key = str(spec.format), spec.num_heads, spec._widths, spec.block_size * transfer.blocks
+        for by_member, (access,) in zip(merged.setdefault(key, ({}, {})), group):
+            by_member[access.slices[0].member] = access
+    return [Group([*reads.values()], [*writes.values()]) for reads, writes in merged.values()]
+
+
+def read(transfer: Transfer, group: Group, **options: bool) -> list[jax.Array]:
+    """The group's rows. The first read makes them, and any others write into them."""
+    rows: list[jax.Array] = []
+    for access in group.reads:
+        caches, slices = transfer.source.take(access.slices)
+        operands = caches, transfer.src, access.layer, *([ByHead(rows)] if rows else [])
+        gather = primitives.gather_into if rows else primitives.gather
+        rows = gather(*operands, slices=slices, blocks=transfer.blocks, **options)
+    return rows
 
 
 def write(
-    transfer: Transfer, launch: Launch, rows: list[jax.Array], dst: jax.Array, **options: bool
+    transfer: Transfer, group: Group, rows: list[jax.Array], dst: jax.Array, **options: bool
 ) -> None:
-    caches, slices = transfer.target.take(launch.slices(1))
-    operands = caches, dst, launch.layers[1], ByHead(rows)
-    caches = primitives.scatter(*operands, slices=slices, blocks=transfer.blocks, **options)
-    transfer.target.put(launch.slices(1), caches)
+    for access in group.writes:
+        caches, slices = transfer.target.take(access.slices)
+        operands = caches, dst, access.layer, ByHead(rows)
+        caches = primitives.scatter(*operands, slices=slices, blocks=transfer.blocks, **options)
+        transfer.target.put(access.slices, caches)
 
 
-def destinations(transfer: Transfer, launch: Launch) -> jax.Array:
+def destinations(transfer: Transfer, group: Group) -> jax.Array:
     """The transfer's, with -1 where `read` finds no source."""
-    source, layer = caches_of(transfer, launch.pairs[0])[0], launch.layers[0]
-    found = (transfer.src >= 0) & (transfer.src < transfer.limit(source))
-    if layer is not None:
-        found &= (layer >= 0) & (layer < (source.spec.num_layers or 1))
-    return jnp.where(found, transfer.dst, -1)
+
+    def found_by(access: Access) -> jax.Array:
+        source = transfer.source.members[access.slices[0].member]
+        found = (transfer.src >= 0) & (transfer.src < transfer.limit(source))
+        if access.layer is not None:
+            found &= (access.layer >= 0) & (access.layer < (source.spec.num_layers or 1))
+        return found
+
+    return jnp.where(functools.reduce(operator.or_, map(found_by, group.reads)), transfer.dst, -1)
 
 
-def caches_of(transfer: Transfer, pair: LayerPair) -> tuple[Cache, Cache]:
-    return transfer.source.members[pair[0].member], transfer.target.members[pair[1].member]
+def _split_into_calls(transfer: Transfer) -> list[Group]:
+    """The transfer's groups, split so that a single call can make each read and each write."""
+    groups = []
+    for group in transfer.groups:
+        if len(group.reads[0].slices) == 1:
+            groups.append(group)
+            continue
+        alike: dict[Any, list[LayerPair]] = {}
+        for pair in group.pairs():
+            source, target = transfer.caches_of(pair)
+            key = call_key(source), call_key(target), transfer.limit(source)
+            alike.setdefault(key, []).append(pair)
+        groups += [Group.of(pairs, group.layers) for pairs in alike.values()]
+    return groups
 
 
-def _in_one_pass(transfer: Transfer, launch: Launch, within: bool) -> None:
-    sources, source_slices = transfer.source.take(launch.slices(0))
-    targets, slices = transfer.target.take(launch.slices(1))
-    src, dst = zip((transfer.src, transfer.dst), launch.layers)
-    operands = None if within else sources, targets, src, dst
+def _reads_a_target(transfer: Transfer) -> bool:
+    pairs = [transfer.caches_of(pair) for group in transfer.groups for pair in group.pairs()]
+    return not {id(a.arrays[0]) for a, _ in pairs}.isdisjoint(id(b.arrays[0]) for _, b in pairs)
+
+
+def _in_one_pass(transfer: Transfer, read: Access, write: Access) -> None:
+    sources, source_slices = transfer.source.take(read.slices)
+    targets, slices = transfer.target.take(write.slices)
+    src, dst = (transfer.src, read.layer), (transfer.dst, write.layer)
+    operands = None if transfer.source is transfer.target else sources, targets, src, dst
     targets = primitives.transfer(*operands, slices=(source_slices, slices), blocks=transfer.blocks)
-    transfer.target.put(launch.slices(1), targets)
+    transfer.target.put(write.slices, targets)
 
 
-def _stages(transfer: Transfer, launch: Launch) -> Iterator[Launch]:
+def _copy_in_stages(transfer: Transfer) -> None:
     """A copy within caches, a few layers at a time."""
-    pairs: list[LayerPair] = []
+    side = transfer.target
+    for group in _split_into_calls(transfer):
+        stages = list(_stages(transfer, group))
+        for slices in stages:
+            if len(stages) > 1 and side.is_list:  # One stage's scratch serves them all.
+                side.members = jax.lax.optimization_barrier(side.members)
+            stage = Group([Access(slices)], [Access(slices)])
+            write(transfer, stage, read(transfer, stage), destinations(transfer, stage))
+
+
+def _stages(transfer: Transfer, group: Group) -> Iterator[list[CacheSlice]]:
+    """The group's slices, in runs of layers whose rows fit `STAGE_BYTES`."""
+    slices: list[CacheSlice] = []
     room = STAGE_BYTES
-    for part, _ in launch.pairs:
+    for part in group.reads[0].slices:
         spec = transfer.source.members[part.member].spec
-        share = spec.bytes_per_block * transfer.src.size // part.layers
-        share = max(share // (1 if transfer.blocks else spec.block_size), 1)
+        layer_bytes = spec.bytes_per_block * transfer.src.size // part.layers
+        layer_bytes = max(layer_bytes // (1 if transfer.blocks else spec.block_size), 1)
         done = 0
         while done < part.layers:
-            if pairs and room < share:
-                yield Launch(pairs)
-                pairs, room = [], STAGE_BYTES
-            count = min(part.layers - done, max(room // share, 1))
-            pairs.append((part._replace(layer=done, layers=count),) * 2)
-            done, room = done + count, room - count * share
-    yield Launch(pairs)
+            if slices and room < layer_bytes:
+                yield slices
+                slices, room = [], STAGE_BYTES
+            count = min(part.layers - done, max(room // layer_bytes, 1))
+            slices.append(part._replace(layer=done, layers=count))
+            done, room = done + count, room - count * layer_bytes
+    yield slices

@@ -7,7 +7,7 @@ from jaxkv._cache.arguments import Indices
 from jaxkv._cache.cache import Cache, expect_cache
 from jaxkv._moves import execute
 from jaxkv._moves.transfer import (
-    Launch,
+    Group,
     LayerPair,
     Layers,
     Side,
@@ -73,8 +73,8 @@ def _move_heads(
             f"of {sides[full].name}, got {counts}"
         )
     source, target = (Side(x.name, x.members[0]) for x in sides)
-    (launch,) = match_layers(source, target, layer)
-    (first,) = launch.pairs
+    (group,) = match_layers(source, target, layer)
+    (first,) = group.pairs()
     pairs: list[LayerPair] = []
     for rank in used:
         share = first[full]._replace(head=rank * heads // ranks, heads=each)
@@ -83,4 +83,4 @@ def _move_heads(
         pairs.append((own, share) if full else (share, own))
         if problem := why_incompatible(*sides, pairs[-1], blocks=True):
             raise ValueError(problem)
-    return execute.run(checked(*sides, src, dst, True, [Launch(pairs, launch.layers)]))
+    return execute.run(checked(*sides, src, dst, True, [Group.of(pairs, group.layers)]))

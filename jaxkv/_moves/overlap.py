@@ -13,7 +13,17 @@ import jax
 from jaxkv._cache.arguments import Indices
 from jaxkv._cache.cache import Cache, mesh_axes
 from jaxkv._moves import execute, primitives
-from jaxkv._moves.transfer import Caches, Launch, Layers, Side, Target, Transfer, checked, prepare
+from jaxkv._moves.transfer import (
+    Access,
+    Caches,
+    Group,
+    Layers,
+    Side,
+    Target,
+    Transfer,
+    checked,
+    prepare,
+)
 from jaxkv._xla import checks
 from jaxkv._xla.barrier import barrier, split
 from jaxkv._xla.sharding import ByHead, mesh_of
@@ -54,7 +64,7 @@ def with_transfers(
         device, pool = Side("cache", cache), Side("host", host)
         offloads = _prepare("offload", device, pool, offload, layer)
         restores = _prepare("restore", pool, device, restore, layer)
-        if overlap and (offloads.launches or restores.launches):
+        if overlap and (offloads.groups or restores.groups):
             out = _overlapped(lambda args: _step(step, device, args), args, offloads, restores)
         else:
             execute.run(offloads)
@@ -70,7 +80,7 @@ def with_transfers(
 
 def _prepare(name: str, source: Side, target: Side, blocks: Blocks, layer: Layers) -> Transfer:
     if blocks is None:  # `layer` need not suit a direction in which nothing moves.
-        return checked(source, target, [], [], blocks=True, found=[])
+        return checked(source, target, [], [], blocks=True, groups=[])
     if not isinstance(blocks, tuple | list) or len(blocks) != 2:
         raise TypeError(f"{name} must be a pair (src_blocks, dst_blocks), got {blocks!r}")
     return prepare(source, target, *blocks, blocks=True, layer=layer)
@@ -96,77 +106,68 @@ def _overlapped(
     step: Callable[[Any], Any], args: Any, offloads: Transfer, restores: Transfer
 ) -> Any:
     device, pool = offloads.source, offloads.target
-    layers = [launch.layers for launch in offloads.launches + restores.launches]
-    operands = (
-        device.members,
-        pool.members,
-        offloads.src,
-        offloads.dst,
-        restores.src,
-        restores.dst,
-        layers,
+    outgoing, incoming = execute.staged_groups(offloads), execute.staged_groups(restores)
+    layers = [x.layer for group in outgoing + incoming for x in group.reads + group.writes]
+    indices = offloads.src, offloads.dst, restores.src, restores.dst, layers
+    mesh = mesh_of(
+        [jax.typeof(x) for x in jax.tree.leaves((device.members, pool.members, indices))]
     )
-    mesh = mesh_of([jax.typeof(x) for x in jax.tree.leaves(operands)])
-    background = not mesh or _never_resharded(mesh, offloads, restores)
+    background = not mesh or (
+        _never_resharded(mesh, offloads, outgoing) and _never_resharded(mesh, restores, incoming)
+    )
 
-    # Indices alone would not tell `primitives.pin` of the mesh.
+    # Indices alone would not tell `pin` of the mesh.
     with jax.sharding.use_abstract_mesh(mesh or jax.sharding.get_abstract_mesh()):
-        leaving = [
-            (
-                _with_pinned_layers(launch),
-                execute.read(offloads, launch),
-                primitives.pin(execute.destinations(offloads, launch)),
-            )
-            for launch in execute.calls(offloads)
+        outgoing = [x._replace(writes=_pin_layers(x.writes)) for x in outgoing]
+        incoming = [x._replace(reads=_pin_layers(x.reads)) for x in incoming]
+        sent = [
+            (execute.read(offloads, x), primitives.pin(execute.destinations(offloads, x)))
+            for x in outgoing
         ]
-        arriving = list(map(_with_pinned_layers, execute.calls(restores)))
-        restores = restores._replace(src=primitives.pin(restores.src)) if arriving else restores
-    for launch, rows, dst in leaving:
-        execute.write(offloads, launch, rows, dst, background=background)
-    received = [execute.read(restores, launch, background=background) for launch in arriving]
+        restores = restores._replace(src=primitives.pin(restores.src)) if incoming else restores
+    for group, (rows, dst) in zip(outgoing, sent):
+        execute.write(offloads, group, rows, dst, background=background)
+    received = [execute.read(restores, group, background=background) for group in incoming]
 
-    device.members, args, pool.members, received = barrier(
-        device.members, args, pool.members, received
-    )
-    out = step(args)
-    device.members, out, pool.members, received = barrier(
-        device.members, out, pool.members, received
-    )
+    def fence(values: Any) -> Any:
+        """Orders all that made the caches, the rows and `values` before all that uses them."""
+        nonlocal received
+        state = barrier(device.members, values, pool.members, received)
+        device.members, values, pool.members, received = state
+        return values
+
+    out = fence(step(fence(args)))
 
     # Each join holds its fork's buffers. A restore's join reads what an offload's join returns, so
     # a join is dead code only if its fork is.
-    for launch, rows, dst in leaving:
-        caches = pool.take(launch.slices(1))[0]
-        pool.put(launch.slices(1), primitives.join(caches, (ByHead(rows), dst, launch.layers[1])))
-    if len(leaving) > 1:  # They may share a pool. JAX's barrier keeps all their joins, or none.
+    for group, (rows, dst) in zip(outgoing, sent):
+        for slices, layer in group.writes:
+            pool.put(slices, primitives.join(pool.take(slices)[0], (ByHead(rows), dst, layer)))
+    if len(outgoing) > 1:  # They may share a pool. JAX's barrier keeps all their joins, or none.
         pool.members = jax.lax.optimization_barrier(pool.members)
-    for at, launch in enumerate(arriving):
-        kept = pool.take(launch.slices(0))[0], restores.src, launch.layers[0]
-        received[at] = primitives.join(ByHead(received[at]), kept)
+    for at, group in enumerate(incoming):
+        kept = [(pool.take(slices)[0], layer) for slices, layer in group.reads]
+        received[at] = primitives.join(ByHead(received[at]), (kept, restores.src))
 
-    device.members, out, pool.members, received = barrier(
-        device.members, out, pool.members, received
-    )
-    for launch, rows in zip(arriving, received):
-        execute.write(restores, launch, rows, execute.destinations(restores, launch))
+    out = fence(out)
+    for group, rows in zip(incoming, received):
+        execute.write(restores, group, rows, execute.destinations(restores, group))
     return out
 
 
-def _never_resharded(mesh: Any, *transfers: Transfer) -> bool:
-    """Whether a fork's buffers are sure to reach its join. If XLA resharded one in between, it
-    would read rows that are still on their way, or reuse the buffer under the move.
+def _never_resharded(mesh: Any, transfer: Transfer, groups: list[Group]) -> bool:
+    """Whether a fork's buffers are sure to reach its join.
+
+    If XLA resharded one in between, it would read rows that are still on their way, or reuse the
+    buffer under the move.
     """
 
-    def alike(*caches: Cache) -> bool:
+    def split_alike(*caches: Cache) -> bool:
         return len({mesh_axes(x, jax.typeof(x.arrays[0]).sharding.spec) for x in caches}) == 1
 
-    return bool(mesh.explicit_axes) and all(
-        alike(*execute.caches_of(x, pair))
-        for x in transfers
-        for launch in x.launches
-        for pair in launch.pairs
-    )
+    pairs = (pair for group in groups for pair in group.pairs())
+    return bool(mesh.explicit_axes) and all(split_alike(*transfer.caches_of(x)) for x in pairs)
 
 
-def _with_pinned_layers(launch: Launch) -> Launch:
-    return launch._replace(layers=jax.tree.map(primitives.pin, launch.layers))
+def _pin_layers(accesses: list[Access]) -> list[Access]:
+    return [x._replace(layer=jax.tree.map(primitives.pin, x.layer)) for x in accesses]

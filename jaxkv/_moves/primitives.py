@@ -72,6 +72,23 @@ def gather(
 
 
 @Operation
+def gather_into(
+    caches: list[Cache],
+    ids: Ids,
+    layer: OneLayer,
+    rows: list[Buffer],
+    *,
+    slices: tuple[CacheSlice, ...],
+    blocks: bool,
+    background: bool = False,
+) -> Call:
+    """As `gather`, in place: a row keeps its bytes where there is no block or token for it."""
+    pairs = list(zip(views(caches, slices), map(view.dense, rows), strict=True))
+    plan = move.move(pairs, ids.shape[0], move.select(ids, layer), move.select(), blocks=blocks)
+    return _call(plan, rows, background)
+
+
+@Operation
 def scatter(
     caches: list[Cache],
     ids: Ids,

@@ -19,6 +19,40 @@ Layers = Layer | tuple[Layer, Layer] | None
 LayerPair = tuple[CacheSlice, CacheSlice]
 
 
+class Access(NamedTuple):
+    """What one kernel call reads or writes. It does nothing if `layer` is out of range."""
+
+    slices: list[CacheSlice]
+    layer: jax.Array | None = None
+
+
+class Group(NamedTuple):
+    """Reads and writes of like rows.
+
+    There are several of either where a traced layer may pick any member of a list. At run time at
+    most one read and one write find their layer, and the rows go from that read to that write.
+    """
+
+    reads: list[Access]
+    writes: list[Access]
+
+    @classmethod
+    def of(cls, pairs: Sequence[LayerPair], layers: Sequence[Any] = (None, None)) -> "Group":
+        """One read and one write, which move each pair's first slice to its second."""
+        return cls(*([Access(list(slices), layer)] for slices, layer in zip(zip(*pairs), layers)))
+
+    @property
+    def layers(self) -> tuple[jax.Array | None, jax.Array | None]:
+        """Of the first read and the first write."""
+        return self.reads[0].layer, self.writes[0].layer
+
+    def pairs(self) -> list[LayerPair]:
+        """Those of the first read or the first write. If they all match, so do the others."""
+        ends = [(self.reads[0], x) for x in self.writes]
+        ends += [(x, self.writes[0]) for x in self.reads[1:]]
+        return [pair for read, write in ends for pair in zip(read.slices, write.slices)]
+
+
 class Side:
     """A cache, or a list that counts as its members' layers laid end to end."""
 
@@ -47,27 +81,17 @@ class Side:
         for member, cache in zip(_members(slices), caches, strict=True):
             self.members[member] = cache
 
-    def candidates(self, layer: Layer | None) -> list[tuple[int, jax.Array | None]]:
-        """Each member that may hold `layer`, and that layer's number there."""
+    def candidates(self, layer: Layer | None) -> list[Access]:
+        """An access to each member that may hold `layer`, with that layer's number there."""
         if self.num_layers is None:
-            return [(0, None)]
+            return [Access([CacheSlice()])]
         index: Any = arguments.layer(layer, self.num_layers)
         checks.below(index, name="layer", limit=self.num_layers)
         return [
-            (member, index - start if start else index)
+            Access([CacheSlice(member)], index - start if start else index)
             for member, (start, end) in enumerate(itertools.pairwise(self.starts))
             if not arguments.is_static(layer) or start <= layer < end  # type: ignore[arg-type, operator]
         ]
-
-
-class Launch(NamedTuple):
-    """What one kernel call moves."""
-
-    pairs: list[LayerPair]
-    layers: tuple[jax.Array | None, jax.Array | None] = (None, None)
-
-    def slices(self, side: int) -> list[CacheSlice]:
-        return [pair[side] for pair in self.pairs]
 
 
 class Transfer(NamedTuple):
@@ -78,38 +102,47 @@ class Transfer(NamedTuple):
     src: jax.Array
     dst: jax.Array
     blocks: bool
-    launches: list[Launch]
+    groups: list[Group]
 
     def limit(self, cache: Cache) -> int:
         return cache.num_blocks if self.blocks else cache._num_slots
+
+    def caches_of(self, pair: LayerPair) -> tuple[Cache, Cache]:
+        return self.source.members[pair[0].member], self.target.members[pair[1].member]
 
 
 def prepare(
     source: Side, target: Side, src: Indices, dst: Indices, *, blocks: bool, layer: Layers = None
 ) -> Transfer:
     """The move between like layers of two sides."""
-    found = match_layers(source, target, layer)
-    for pair in (pair for launch in found for pair in launch.pairs):
+    groups = match_layers(source, target, layer)
+    pairs = [pair for group in groups for pair in group.pairs()]
+    for pair in pairs:
         if problem := why_incompatible(source, target, pair, blocks):
             hint = ". A traced layer may pick these members; pass a static one, or only like caches"
-            raise ValueError(problem + hint * (len(found) > 1))
-    return checked(source, target, src, dst, blocks, found)
+            raise ValueError(problem + hint * (layer is not None and len(pairs) > 1))
+    return checked(source, target, src, dst, blocks, groups)
 
 
-def match_layers(source: Side, target: Side, layer: Layers) -> list[Launch]:
+def match_layers(source: Side, target: Side, layer: Layers) -> list[Group]:
+    """One group; or, where one traced layer serves both sides, one for each pair it may pick."""
     if layer is None:
-        return [Launch(list(_all_layers(source, target)))]
+        if source.starts[-1] != target.starts[-1]:
+            raise ValueError(
+                f"{source.name} and {target.name} must have as many layers, got "
+                f"{source.starts[-1]} and {target.starts[-1]}; pass layer= to move one"
+            )
+        return [Group.of(list(_common_layers(source, target)))]
     if source.num_layers is None and target.num_layers is None:
         raise ValueError("layer was given, but neither cache has a layer axis; leave it out")
     layers = layer if isinstance(layer, tuple | list) else (layer, layer)
     if len(layers) != 2:
         raise ValueError(f"layer must be one integer or (from, to), got {layer!r}")
-    found = []
-    for (a, here), (b, there) in itertools.product(*map(Side.candidates, (source, target), layers)):
-        apart = source.starts[a + 1] <= target.starts[b] or target.starts[b + 1] <= source.starts[a]
-        if not (apart and layers[0] is layers[1] and here is not None and there is not None):
-            found.append(Launch([(CacheSlice(a), CacheSlice(b))], (here, there)))
-    return found
+    reads, writes = source.candidates(layers[0]), target.candidates(layers[1])
+    shared = layers[0] is layers[1] and source.num_layers and target.num_layers
+    if not shared or arguments.is_static(layers[0]):
+        return [Group(reads, writes)]
+    return [Group([reads[a.member]], [writes[b.member]]) for a, b in _common_layers(source, target)]
 
 
 def why_incompatible(source: Side, target: Side, pair: LayerPair, blocks: bool) -> str | None:
@@ -138,42 +171,45 @@ def why_incompatible(source: Side, target: Side, pair: LayerPair, blocks: bool) 
 
 
 def checked(
-    source: Side, target: Side, src: Indices, dst: Indices, blocks: bool, found: list[Launch]
+    source: Side, target: Side, src: Indices, dst: Indices, blocks: bool, groups: list[Group]
 ) -> Transfer:
     """Adds the checks of run-time values."""
     unit = "blocks" if blocks else "slots"
     src, dst = arguments.index_pairs(unit, src, dst)
-    result = Transfer(source, target, src, dst, blocks, found if src.size else [])
+    result = Transfer(source, target, src, dst, blocks, groups if src.size else [])
     limits = tuple(min(map(result.limit, side.members)) for side in (source, target))
     checks.pairs(src, dst, unit=unit, limits=limits)
-    for launch in result.launches if source is not target else ():
-        for pair in launch.pairs:
-            _check_scales(
-                [x.members[p.member] for x, p in zip((source, target), pair)], pair, launch
-            )
+    for group in result.groups if source is not target and checks.tracing() else ():
+        for at in range(len(group.reads[0].slices)):
+            _check_scales(result, group, at)
     return result
 
 
-def _check_scales(caches: list[Cache], pair: LayerPair, launch: Launch) -> None:
-    if not caches[0].spec._static or not checks.tracing():
+def _check_scales(transfer: Transfer, group: Group, at: int) -> None:
+    """Compares the static scales of slice `at` of the group's reads with those of its writes."""
+    if not transfer.source.members[group.reads[0].slices[at].member].spec._static:
         return
-    spans = tuple(
-        (x.layer, (x.layers or 1) * bool(spec.num_layers), x.head, x.heads * (spec._per == "head"))
-        for x, spec in zip(pair, (cache.spec for cache in caches))
-    )
-    layers = [jnp.int32(0) if layer is None else layer for layer in launch.layers]
-    for scales in zip(*(cache.scales for cache in caches)):
-        checks.equal_scales(*scales, *layers, spans=spans)
+    operands, spans = [], []
+    for side, accesses in zip((transfer.source, transfer.target), group):
+        slices = [x.slices[at] for x in accesses]
+        caches = [side.members[x.member] for x in slices]
+        layers = [jnp.int32(0) if x.layer is None else x.layer for x in accesses]
+        operands.append([(cache.scales, layer) for cache, layer in zip(caches, layers)])
+        spans.append(tuple(map(_span, caches, slices)))
+    checks.equal_scales(*operands, spans=tuple(spans))
 
 
-def _all_layers(source: Side, target: Side) -> Iterator[LayerPair]:
-    if source.starts[-1] != target.starts[-1]:
-        raise ValueError(
-            f"{source.name} and {target.name} must have as many layers, got {source.starts[-1]} "
-            f"and {target.starts[-1]}; pass layer= to move one"
-        )
+def _span(cache: Cache, part: CacheSlice) -> tuple[int, int, int, int]:
+    layers = (part.layers or 1) if cache.spec.num_layers else 0
+    return part.layer, layers, part.head, part.heads if cache.spec._per == "head" else 0
+
+
+def _common_layers(source: Side, target: Side) -> Iterator[LayerPair]:
+    """The layers that both sides have, cut wherever a member of either ends."""
+    last = min(source.starts[-1], target.starts[-1])
+    cuts = sorted(x for x in {*source.starts, *target.starts} if x <= last)
     a = b = 0
-    for start, end in itertools.pairwise(sorted({*source.starts, *target.starts})):
+    for start, end in itertools.pairwise(cuts):
         a, b = a + (start == source.starts[a + 1]), b + (start == target.starts[b + 1])
         yield (
             CacheSlice(a, start - source.starts[a], end - start),

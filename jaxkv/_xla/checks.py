@@ -22,7 +22,7 @@ def tracing() -> bool:
 
 
 def check(function: Callable[..., None]) -> Callable[..., None]:
-    """Decorates `function(*arrays, **static)`, which calls `checkify.debug_check`.
+    """Decorates `function(*operands, **static)`, which calls `checkify.debug_check`.
 
     That call has an effect, and any effect takes the user's program off JAX's fast dispatch path.
     So it goes into a nested jaxpr that declares none: `checkify` looks inside, and dead code
@@ -30,9 +30,9 @@ def check(function: Callable[..., None]) -> Callable[..., None]:
     """
 
     @functools.lru_cache(maxsize=4096)
-    def staged(avals: Any, static: Any, strict: bool, *_context: Any) -> tuple[Any, Any]:
+    def staged(avals: Any, tree: Any, static: Any, strict: bool, *_context: Any) -> tuple[Any, Any]:
         def checks(*arrays: jax.Array) -> None:
-            function(*arrays, **dict(static))
+            function(*tree.unflatten(arrays), **dict(static))
 
         (call,) = jax.make_jaxpr(jax.jit(checks))(*avals).eqns
         inner = call.params["jaxpr"]
@@ -40,14 +40,15 @@ def check(function: Callable[..., None]) -> Callable[..., None]:
         return call.primitive, {**call.params, "jaxpr": inner}
 
     @functools.wraps(function)
-    def wrapper(*arrays: Any, **static: Any) -> None:
+    def wrapper(*operands: Any, **static: Any) -> None:
         if not tracing():
             return
+        arrays, tree = jax.tree.flatten(operands, is_leaf=lambda x: x is None)
         if all(x is not None and x.size for x in arrays):
             avals = tuple(map(jax.typeof, arrays))
             context = jax.sharding.get_abstract_mesh(), jax.dtypes.canonicalize_dtype(int)
             strict = jax.config.values["jax_enable_checks"]
-            primitive, parameters = staged(avals, tuple(static.items()), strict, *context)
+            primitive, parameters = staged(avals, tree, tuple(static.items()), strict, *context)
             primitive.bind(*arrays, **parameters)
 
     return wrapper
@@ -90,16 +91,26 @@ def disjoint(src: jax.Array, dst: jax.Array) -> None:
 
 
 @check
-def equal_scales(
-    source: jax.Array, target: jax.Array, *layers: jax.Array, spans: tuple[Any, Any]
-) -> None:
-    """Static scales. Each of `spans` gives a side's (first layer, layers, first head, heads)."""
-    sides, valid = [], jnp.bool_(True)
-    for scales, layer, (first, count, head, heads) in zip((source, target), layers, spans):
-        scales = replicated(jax.device_put(scales, jax.memory.Space.Device))
-        if count:
-            valid &= (layer >= 0) & (layer < len(scales))
-            scales = jax.lax.dynamic_slice_in_dim(scales, first + layer, count)
-        sides.append((scales[..., head : head + heads] if heads else scales).ravel())
+def equal_scales(source: list[Any], target: list[Any], *, spans: tuple[Any, Any]) -> None:
+    """Static scales. Each side lists `(scales, layer)` for every cache that may hold the layer.
+
+    `spans` gives (first layer, layers, first head, heads) for each of those caches, with a count of
+    0 for an axis that is absent or not sliced.
+    """
+    (a, in_source), (b, in_target) = map(_picked_scales, (source, target), spans)
     message = "jaxkv: the static scales of source and target differ; use allocate_like or convert"
-    checkify.debug_check(~valid | (sides[0] == sides[1]).all(), message)
+    checkify.debug_check(~(in_source & in_target) | (a == b).all(), message)
+
+
+def _picked_scales(candidates: list[Any], spans: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The flat scales of the candidate whose layer is in range, and whether there is one."""
+    picked: Any = 0.0
+    found: Any = False
+    for (arrays, layer), (first, count, head, heads) in zip(candidates, spans):
+        scales = jnp.stack([replicated(jax.device_put(x, jax.memory.Space.Device)) for x in arrays])
+        inside = (layer >= 0) & (layer < (scales.shape[1] if count else 1))
+        if count:
+            scales = jax.lax.dynamic_slice_in_dim(scales, first + layer, count, axis=1)
+        scales = scales[..., head : head + heads] if heads else scales
+        picked, found = jnp.where(inside, scales.ravel(), picked), found | inside
+    return picked, found

@@ -173,12 +173,14 @@ class Operation:
         size = leaves[mapped.index(True)].shape[0]
         types = [jax.ShapeDtypeStruct(x.shape[m:], x.dtype) for x, m in zip(leaves, mapped)]
         operands, results, _ = self._planned(signature, types)
-        if any(x in results and not m for x, m in zip(operands, mapped)):
+        arguments = signature.tree.unflatten(operands)
+        state = set(results).difference(sharding.by_head_in(arguments))  # Rows may be copied.
+        if any(x in state and not m for x, m in zip(operands, mapped)):
             raise ValueError(
                 "vmap over writes to one shared cache would need a copy of it for each row; "
                 "give one call all the rows' indices, or map over the cache too"
             )
-        caches = jax.tree.leaves(sharding.caches_in(signature.tree.unflatten(operands)))
+        caches = set(jax.tree.leaves(sharding.caches_in(arguments)))
         if self.by_row and size and not any(m and x in caches for x, m in zip(operands, mapped)):
             rows = results[0].shape[0]
 

@@ -36,6 +36,11 @@ def caches_in(tree: Any) -> list[Cache]:
     return _nodes(tree, Cache)
 
 
+def by_head_in(tree: Any) -> list[Any]:
+    """The leaves that `ByHead` marks."""
+    return jax.tree.leaves(_nodes(tree, ByHead))
+
+
 def replicated(x: jax.Array) -> jax.Array:
     """`x` with no Explicit mesh axis splitting it, as sorting, slicing and indexing require."""
     sharding = jax.typeof(x).sharding
@@ -98,7 +103,7 @@ class _HeadAxes:
     def __init__(self, operands: Any, results: list[Buffer]) -> None:
         self.caches: list[Cache] = caches_in(operands)
         self.operands, self.results = jax.tree.leaves(operands), results
-        dense = jax.tree.leaves(_nodes(operands, ByHead)) + [x for x in results if x.by_head]
+        dense = by_head_in(operands) + [x for x in results if x.by_head]
         self.axes: dict[Buffer, int | None] = {x: len(x.shape) - 2 for x in dense}
         for cache in self.caches:
             positions = (leaf.position("H") for leaf in cache._structure.leaves)

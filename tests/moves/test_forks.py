@@ -156,6 +156,18 @@ def test_one_call_inside_another_overlaps_both(rng, moves, layer):
     assert order_of_calls(compiled.as_text()) == ["fork"] * forks + ["quantize"] + ["join"] * forks
 
 
+@pytest.mark.parametrize("layer", [1, (2, 0)], ids=str)
+def test_the_forks_of_a_list_share_their_rows_under_a_traced_layer(rng, layer):
+    def program(caches, pools, layer):
+        blocks = {"offload": ([0, 1], [3, 4]), "restore": ([2, 5], [1, 3])}
+        return jaxkv.with_transfers(lambda x: (x, None), caches, pools, layer=layer, **blocks)
+
+    spec = SPEC.but(L=None)
+    pools = [[to_cache(random_twin(rng, spec, 6), memory) for _ in range(3)] for memory in MEMORIES]
+    compiled = jax.jit(program, donate_argnums=(0, 1)).lower(*pools, layer).compile(KEEP_BARRIERS)
+    assert count_safe_forks(compiled.as_text()) == 6
+
+
 @pytest.mark.parametrize("mesh_is_set", [False, True])
 @pytest.mark.parametrize(("mode", "forks"), [("Explicit", 2), ("Auto", 0)])
 def test_on_a_mesh(rng, mode, forks, mesh_is_set):

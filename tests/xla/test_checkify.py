@@ -92,6 +92,19 @@ def test_unequal_static_scales(rng, caches):
     assert "scales" in report(FINE, FINE)
 
 
+@pytest.mark.parametrize("layers", [None, 1])
+def test_only_the_scales_of_the_layers_that_move_are_compared(rng, layers):
+    twins = [random_twin(rng, SPEC.but(L=layers), 6) for _ in range(2)]
+    twins[1].scales[1] *= 2
+
+    def transfer(sources, targets, a, b):
+        return jaxkv.transfer_blocks(sources, targets, FINE, FINE, layer=(a, b))
+
+    report = reporter(transfer, list(map(to_cache, twins)), list(map(to_cache, twins[::-1])))
+    assert [report(*pair) for pair in [(0, 1), (1, 0), (-1, 0)]] == [None] * 3
+    assert all("scales" in report(layer, layer) for layer in range(2))
+
+
 def test_a_checked_call_gives_the_same_bytes_with_a_host_pool(rng):
     (cache, twin), (host, host_twin) = make(rng, SPEC, 6), make(rng, SPEC, 9, "pinned_host")
     src, dst = np.array([0, 6, 2], np.int32), np.array([8, 1, 3], np.int32)
