@@ -81,6 +81,9 @@ nb::capsule handler() {
   return nb::capsule(reinterpret_cast<void*>(call));
 }
 
+// Does nothing. The call only makes XLA hold its operand in one buffer.
+void pin(Plan&, Stream) {}
+
 }  // namespace
 
 NB_MODULE(JAXKV_MODULE, m) {
@@ -88,6 +91,7 @@ NB_MODULE(JAXKV_MODULE, m) {
   handlers["jaxkv_move"] = handler<targets::move>();
   handlers["jaxkv_fork"] = handler<targets::fork, false>();
   handlers["jaxkv_join"] = handler<targets::join, false>();
+  handlers["jaxkv_pin"] = handler<pin, false>();  // XLA refuses to capture an empty graph.
   handlers["jaxkv_quantize"] = handler<targets::quantize>();
   handlers["jaxkv_dequantize"] = handler<targets::dequantize>();
   handlers["jaxkv_index_blocks"] = handler<targets::index_blocks>();
@@ -101,6 +105,8 @@ NB_MODULE(JAXKV_MODULE, m) {
 #ifdef JAXKV_CUDA_ARCHITECTURES
   m.attr("architectures") = JAXKV_CUDA_ARCHITECTURES;
   m.def("require_driver", require_driver);
+#else
+  m.def("delay_forks", delay_forks);
 #endif
 }
 

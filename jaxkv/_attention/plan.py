@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache
 from jaxkv._cache.kv_view import KvView, kv_views
-from jaxkv._xla.call import Buffer
 
 MOST_TOKENS = 8
 HEAD_STEP, WIDEST_HEAD = 16, 256

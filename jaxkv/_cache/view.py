@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache
 from jaxkv._cache.format import Page
 from jaxkv._cache.spec import ArraySpec
-from jaxkv._xla.call import Buffer
 
 
 class Digit(NamedTuple):

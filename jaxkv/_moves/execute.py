@@ -1,5 +1,8 @@
 """Turns a checked move into calls: in one pass, or through dense rows on the device."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv._cache.cache import Cache, on_host
-from jaxkv._moves import primitives as _copying
-from jaxkv._moves.transfer import Link, Route, Trip
+from jaxkv._moves import primitives
+from jaxkv._moves.primitives import CacheSlice
+from jaxkv._moves.transfer import Access, Group, LayerPair, Transfer
 from jaxkv._xla.sharding import ByHead
 
 STAGE_BYTES = 16 << 20
@@ -20,84 +24,126 @@ def call_key(cache: Cache) -> tuple[Any, ...]:
     return on_host(cache.arrays[0]), cache.spec.num_heads
 
 
-def calls(trip: Trip) -> Iterator[Route]:
-    """The trip's routes, split into what single calls can move."""
-    for route in trip.routes:
-        groups: dict[Any, list[Link]] = {}
-        for link in route.links:
-            source, target = ends(trip, link)
-            key = call_key(source), call_key(target), trip.limit(source)
-            groups.setdefault(key, []).append(link)
-        yield from (route._replace(links=links) for links in groups.values())
-
-
-def run(trip: Trip, disjoint: bool = False) -> Any:
+def run(transfer: Transfer, disjoint: bool = False) -> Any:
     """The new target. Every source is read before any write, unless they are `disjoint`."""
-    within = trip.source is trip.target
-    for route in list(calls(trip)):
-        shared = any(a.arrays[0] is b.arrays[0] for a, b in (ends(trip, x) for x in route.links))
-        if disjoint or not shared:
-            _in_one_pass(trip, route, within)
+    # In one pass, these would take a call for each pair of a read and a write.
+    many_to_many = any(len(x.reads) > 1 and len(x.writes) > 1 for x in transfer.groups)
+    if transfer.source is transfer.target and not disjoint:
+        _copy_in_stages(transfer)
+    elif many_to_many or (not disjoint and _reads_a_target(transfer)):
+        for group in staged_groups(transfer):
+            write(transfer, group, read(transfer, group), destinations(transfer, group))
+    else:
+        for group in _split_into_calls(transfer):
+            for accesses in itertools.product(*group):
+                _in_one_pass(transfer, *accesses)
+    return transfer.target.result()
+
+
+def staged_groups(transfer: Transfer) -> list[Group]:
+    """The transfer's groups, each of which is to go through rows of its own."""
+    if len(transfer.groups) <= 1:
+        return _split_into_calls(transfer)
+    # A traced layer picks at most one of these groups, so those with like rows can share them.
+    merged: dict[Any, tuple[dict[int, Access], dict[int, Access]]] = {}
+    for group in transfer.groups:
+        spec = transfer.caches_of(group.pairs()[0])[0].spec
+        key = str(spec.format), spec.num_heads, spec._widths, spec.block_size * transfer.blocks
+        for by_member, (access,) in zip(merged.setdefault(key, ({}, {})), group):
+            by_member[access.slices[0].member] = access
+    return [Group([*reads.values()], [*writes.values()]) for reads, writes in merged.values()]
+
+
+def read(transfer: Transfer, group: Group, **options: bool) -> list[jax.Array]:
+    """The group's rows. The first read makes them, and any others write into them."""
+    rows: list[jax.Array] = []
+    for access in group.reads:
+        caches, slices = transfer.source.take(access.slices)
+        operands = caches, transfer.src, access.layer, *([ByHead(rows)] if rows else [])
+        gather = primitives.gather_into if rows else primitives.gather
+        rows = gather(*operands, slices=slices, blocks=transfer.blocks, **options)
+    return rows
+
+
+def write(
+    transfer: Transfer, group: Group, rows: list[jax.Array], dst: jax.Array, **options: bool
+) -> None:
+    for access in group.writes:
+        caches, slices = transfer.target.take(access.slices)
+        operands = caches, dst, access.layer, ByHead(rows)
+        caches = primitives.scatter(*operands, slices=slices, blocks=transfer.blocks, **options)
+        transfer.target.put(access.slices, caches)
+
+
+def destinations(transfer: Transfer, group: Group) -> jax.Array:
+    """The transfer's, with -1 where `read` finds no source."""
+
+    def found_by(access: Access) -> jax.Array:
+        source = transfer.source.members[access.slices[0].member]
+        found = (transfer.src >= 0) & (transfer.src < transfer.limit(source))
+        if access.layer is not None:
+            found &= (access.layer >= 0) & (access.layer < (source.spec.num_layers or 1))
+        return found
+
+    return jnp.where(functools.reduce(operator.or_, map(found_by, group.reads)), transfer.dst, -1)
+
+
+def _split_into_calls(transfer: Transfer) -> list[Group]:
+    """The transfer's groups, split so that a single call can make each read and each write."""
+    groups = []
+    for group in transfer.groups:
+        if len(group.reads[0].slices) == 1:
+            groups.append(group)
             continue
-        stages = list(_stages(trip, route)) if within else [route]
-        for stage in stages:
-            if len(stages) > 1 and trip.target.is_list:  # One stage's scratch serves them all.
-                trip.target.members = jax.lax.optimization_barrier(trip.target.members)
-            write(trip, stage, read(trip, stage), destinations(trip, stage))
-    return trip.target.result()
+        alike: dict[Any, list[LayerPair]] = {}
+        for pair in group.pairs():
+            source, target = transfer.caches_of(pair)
+            key = call_key(source), call_key(target), transfer.limit(source)
+            alike.setdefault(key, []).append(pair)
+        groups += [Group.of(pairs, group.layers) for pairs in alike.values()]
+    return groups
 
 
-def read(trip: Trip, route: Route, **options: bool) -> list[jax.Array]:
-    caches, pieces = trip.source.take(route.pieces(0))
-    layer = route.layers[0]
-    return _copying.gather(caches, trip.src, layer, pieces=pieces, blocks=trip.blocks, **options)
+def _reads_a_target(transfer: Transfer) -> bool:
+    pairs = [transfer.caches_of(pair) for group in transfer.groups for pair in group.pairs()]
+    return not {id(a.arrays[0]) for a, _ in pairs}.isdisjoint(id(b.arrays[0]) for _, b in pairs)
 
 
-def write(trip: Trip, route: Route, rows: list[jax.Array], dst: jax.Array, **options: bool) -> None:
-    caches, pieces = trip.target.take(route.pieces(1))
-    operands = caches, dst, route.layers[1], ByHead(rows)
-    caches = _copying.scatter(*operands, pieces=pieces, blocks=trip.blocks, **options)
-    trip.target.put(route.pieces(1), caches)
+def _in_one_pass(transfer: Transfer, read: Access, write: Access) -> None:
+    sources, source_slices = transfer.source.take(read.slices)
+    targets, slices = transfer.target.take(write.slices)
+    src, dst = (transfer.src, read.layer), (transfer.dst, write.layer)
+    operands = None if transfer.source is transfer.target else sources, targets, src, dst
+    targets = primitives.transfer(*operands, slices=(source_slices, slices), blocks=transfer.blocks)
+    transfer.target.put(write.slices, targets)
 
 
-def destinations(trip: Trip, route: Route) -> jax.Array:
-    """The trip's, with -1 where `read` finds no source."""
-    source, layer = ends(trip, route.links[0])[0], route.layers[0]
-    found = (trip.src >= 0) & (trip.src < trip.limit(source))
-    if layer is not None:
-        found &= (layer >= 0) & (layer < (source.spec.num_layers or 1))
-    return jnp.where(found, trip.dst, -1)
-
-
-def ends(trip: Trip, link: Link) -> tuple[Cache, Cache]:
-    return trip.source.members[link[0].member], trip.target.members[link[1].member]
-
-
-def _in_one_pass(trip: Trip, route: Route, within: bool) -> None:
-    sources, read_pieces = trip.source.take(route.pieces(0))
-    targets, pieces = trip.target.take(route.pieces(1))
-    src, dst = zip((trip.src, trip.dst), route.layers)
-    operands = None if within else sources, targets, src, dst
-    targets = _copying.transfer(*operands, pieces=(read_pieces, pieces), blocks=trip.blocks)
-    trip.target.put(route.pieces(1), targets)
-
-
-def _stages(trip: Trip, route: Route) -> Iterator[Route]:
+def _copy_in_stages(transfer: Transfer) -> None:
     """A copy within caches, a few layers at a time."""
-    links: list[Link] = []
+    side = transfer.target
+    for group in _split_into_calls(transfer):
+        stages = list(_stages(transfer, group))
+        for slices in stages:
+            if len(stages) > 1 and side.is_list:  # One stage's scratch serves them all.
+                side.members = jax.lax.optimization_barrier(side.members)
+            stage = Group([Access(slices)], [Access(slices)])
+            write(transfer, stage, read(transfer, stage), destinations(transfer, stage))
+
+
+def _stages(transfer: Transfer, group: Group) -> Iterator[list[CacheSlice]]:
+    """The group's slices, in runs of layers whose rows fit `STAGE_BYTES`."""
+    slices: list[CacheSlice] = []
     room = STAGE_BYTES
-    for piece, _ in route.links:
-        spec = trip.source.members[piece.member].spec
-        share = spec.bytes_per_block * trip.src.size // piece.layers
-        share = max(share // (1 if trip.blocks else spec.block_size), 1)
+    for part in group.reads[0].slices:
+        spec = transfer.source.members[part.member].spec
+        layer_bytes = spec.bytes_per_block * transfer.src.size // part.layers
+        layer_bytes = max(layer_bytes // (1 if transfer.blocks else spec.block_size), 1)
         done = 0
-        while done < piece.layers:
-            if links and room < share:
-                yield Route(links)
-                links, room = [], STAGE_BYTES
-            part = piece._replace(
-                layer=done, layers=min(piece.layers - done, max(room // share, 1))
-            )
-            links.append((part, part))
-            done, room = done + part.layers, room - part.layers * share
-    yield Route(links)
+        while done < part.layers:
+            if slices and room < layer_bytes:
+                yield slices
+                slices, room = [], STAGE_BYTES
+            count = min(part.layers - done, max(room // layer_bytes, 1))
+            slices.append(part._replace(layer=done, layers=count))
+            done, room = done + count, room - count * layer_bytes
+    yield slices

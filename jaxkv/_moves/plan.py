@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.view import Address, Axis, Digit, View, alignment, merge
-from jaxkv._xla.call import Buffer
 
 
 class Strides(NamedTuple):

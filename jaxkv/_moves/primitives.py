@@ -1,6 +1,6 @@
 """The primitives that copy bytes: between caches, and between caches and dense rows.
 
-Rows have one array for each of a piece's moving views, `[n, layers, tokens, H, width]`, or
+Rows have one array for each of a slice's moving views, `[n, layers, tokens, H, width]`, or
 `[n, H, width]` for single tokens of one layer. `background` starts the copy on a side stream; its
 buffers must then reach a `join`.
 """
@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxkv._cache import view
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache
 from jaxkv._cache.view import View
 from jaxkv._moves import plan as move
-from jaxkv._xla.call import Buffer, Call
+from jaxkv._xla.call import Call
 from jaxkv._xla.primitive import Operation, read_by_row
 
 Ids = Buffer
 OneLayer = Buffer | None
 
 
-class Piece(NamedTuple):
+class CacheSlice(NamedTuple):
     """Some layers and heads of one cache in a list."""
 
     member: int = 0
@@ -30,15 +31,15 @@ class Piece(NamedTuple):
     heads: int = 0  # 0 for all
 
 
-def views(caches: list[Cache], pieces: tuple[Piece, ...]) -> list[View]:
+def views(caches: list[Cache], slices: tuple[CacheSlice, ...]) -> list[View]:
     return [
         x._replace(
-            base=x.base + piece.layer * x.layer.stride + piece.head * x.head.stride,
-            layer=x.layer._replace(size=piece.layers or x.layer.size),
-            head=x.head._replace(size=piece.heads or x.head.size),
+            base=x.base + part.layer * x.layer.stride + part.head * x.head.stride,
+            layer=x.layer._replace(size=part.layers or x.layer.size),
+            head=x.head._replace(size=part.heads or x.head.size),
         )
-        for piece in pieces
-        for x in view.moving(caches[piece.member])
+        for part in slices
+        for x in view.moving(caches[part.member])
     ]
 
 
@@ -52,7 +53,7 @@ def gather(
     ids: Ids,
     layer: OneLayer,
     *,
-    pieces: tuple[Piece, ...] = (Piece(),),
+    slices: tuple[CacheSlice, ...] = (CacheSlice(),),
     blocks: bool = False,
     background: bool = False,
 ) -> Call:
@@ -64,10 +65,27 @@ def gather(
         shape = (*ids.shape, *(middle if middle != (1, 1) else ()), x.head.size, x.width)
         return Buffer(shape, x.dtype, by_head=True)
 
-    pairs = [(x, view.dense(rows_of(x))) for x in views(caches, pieces)]
+    pairs = [(x, view.dense(rows_of(x))) for x in views(caches, slices)]
     selections = move.select(ids, layer), move.select()
     plan = move.move(pairs, ids.shape[0], *selections, blocks=blocks, fill=True)
     return _call(plan, [rows.buffer for _, rows in pairs], background)
+
+
+@Operation
+def gather_into(
+    caches: list[Cache],
+    ids: Ids,
+    layer: OneLayer,
+    rows: list[Buffer],
+    *,
+    slices: tuple[CacheSlice, ...],
+    blocks: bool,
+    background: bool = False,
+) -> Call:
+    """As `gather`, in place: a row keeps its bytes where there is no block or token for it."""
+    pairs = list(zip(views(caches, slices), map(view.dense, rows), strict=True))
+    plan = move.move(pairs, ids.shape[0], move.select(ids, layer), move.select(), blocks=blocks)
+    return _call(plan, rows, background)
 
 
 @Operation
@@ -77,12 +95,12 @@ def scatter(
     layer: OneLayer,
     rows: list[Buffer],
     *,
-    pieces: tuple[Piece, ...] = (Piece(),),
+    slices: tuple[CacheSlice, ...] = (CacheSlice(),),
     blocks: bool = False,
     background: bool = False,
 ) -> Call:
     """Writes what `gather` gives."""
-    pairs = list(zip(map(view.dense, rows), views(caches, pieces), strict=True))
+    pairs = list(zip(map(view.dense, rows), views(caches, slices), strict=True))
     plan = move.move(pairs, ids.shape[0], move.select(), move.select(ids, layer), blocks=blocks)
     return _call(plan, caches, background)
 
@@ -94,11 +112,11 @@ def transfer(
     src: tuple[Ids, OneLayer],
     dst: tuple[Ids, OneLayer],
     *,
-    pieces: tuple[tuple[Piece, ...], tuple[Piece, ...]],
+    slices: tuple[tuple[CacheSlice, ...], tuple[CacheSlice, ...]],
     blocks: bool,
 ) -> Call:
     """One pass from cache to cache. Without `sources`, it reads the targets."""
-    pairs = list(zip(views(sources or targets, pieces[0]), views(targets, pieces[1]), strict=True))
+    pairs = list(zip(views(sources or targets, slices[0]), views(targets, slices[1]), strict=True))
     plan = move.move(pairs, src[0].shape[0], move.select(*src), move.select(*dst), blocks=blocks)
     return _call(plan, targets)
 
@@ -110,5 +128,17 @@ def clear(caches: list[Cache], blocks: Ids) -> Call:
 
 @Operation
 def join(written: Any, kept: Any) -> Call:
-    """Waits for the background moves that write `written`. Until then, XLA may reuse no operand."""
+    """Waits for every background move on the device, and gives what they have `written`.
+
+    Until then, XLA may reuse the buffer of no operand.
+    """
     return Call("join", jax.tree.leaves((written, kept)), written, ordered=True)
+
+
+@Operation
+def pin(array: Buffer) -> Call:
+    """`array` in one buffer for all its users, where XLA might compute or gather one for each.
+
+    A fork's indices need this, as the join keeps alive only the buffer that it is given.
+    """
+    return Call("pin", [array], array, ordered=True)

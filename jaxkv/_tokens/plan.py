@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache
 from jaxkv._cache.kv_view import KvView, kv_views
-from jaxkv._xla.call import Buffer
 
 CHUNK = 16
 """`kChunk` in cc/tokens/params.h."""

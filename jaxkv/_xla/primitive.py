@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import on_host
 from jaxkv._xla import native as _native
-from jaxkv._xla import sharding as _sharding
-from jaxkv._xla.call import VERSION, Buffer, Call, attributes
+from jaxkv._xla import sharding, unstable
+from jaxkv._xla.call import VERSION, Call, attributes
 
 
 class Signature(NamedTuple):
@@ -38,7 +39,7 @@ class Operation:
 
     Calling it takes pytrees of arrays and hashable options. The planner sees a `Buffer` for each
     array, also inside caches. Wrap arrays `[..., H, n]` in `ByHead`, so that they are split as a
-    sharded cache's heads are; every other array is whole on each device.
+    sharded cache's heads are; every other array is replicated.
 
     Args:
         by_row: Whether each result, and each operand that is no cache or scalar, has one leading
@@ -54,7 +55,7 @@ class Operation:
         self.primitive.def_abstract_eval(self._abstract_eval)
         mlir.register_lowering(self.primitive, self._lower, platform="cpu")
         mlir.register_lowering(self.primitive, self._lower_for_cuda, platform="cuda")
-        batching.primitive_batchers[self.primitive] = self._batch
+        unstable.register_batching(self.primitive, self._batch)
         ad.primitive_jvps[self.primitive] = self._refuse_jvp
         self._plan = functools.lru_cache(maxsize=4096)(self._plan_uncached)
         self._split = functools.lru_cache(maxsize=4096)(self._split_uncached)
@@ -70,7 +71,7 @@ class Operation:
 
     def _bind(self, signature: Signature, *leaves: Any) -> Sequence[jax.Array]:
         avals = tuple(map(jax.typeof, leaves))
-        mesh = _sharding.mesh_of(avals)
+        mesh = sharding.mesh_of(avals)
         split = self._split(signature, avals, mesh) if mesh else None
         return self.primitive.bind(*leaves, signature=signature, split=split)
 
@@ -79,9 +80,9 @@ class Operation:
 
     def _plan_uncached(self, signature: Signature, types: tuple[Any, ...]) -> Planned:
         operands = [Buffer(shape, dtype, x) for (shape, dtype), x in zip(types, signature.hosts)]
-        arguments = _sharding.unwrap(signature.tree.unflatten(operands))
+        arguments = sharding.unwrap(signature.tree.unflatten(operands))
         call = self.planner(*arguments, **dict(signature.options))
-        caches = _sharding.caches_in(arguments)
+        caches = sharding.caches_in(arguments)
         static = {scale for cache in caches if cache.spec._static for scale in cache.scales}
         return Planned(
             operands, [x for x in jax.tree.leaves(call.results) if x not in static], call
@@ -90,7 +91,7 @@ class Operation:
     def _split_uncached(self, signature: Signature, avals: tuple[Any, ...], mesh: Any) -> Any:
         """The jaxpr that runs this call on each device's heads."""
         operands, results, _ = self._planned(signature, avals)
-        return _sharding.split(
+        return sharding.split(
             functools.partial(self._bind, signature),
             functools.partial(self.primitive.bind, signature=signature, split=False),
             signature.tree.unflatten(operands),
@@ -106,7 +107,7 @@ class Operation:
     def _abstract_eval(self, *avals: Any, signature: Signature, split: Any) -> list[Any]:
         operands, results, call = self._planned(signature, avals)
         given = dict(zip(operands, avals))
-        caches = set(jax.tree.leaves(_sharding.caches_in(signature.tree.unflatten(operands))))
+        caches = set(jax.tree.leaves(sharding.caches_in(signature.tree.unflatten(operands))))
         axes = {x: aval.manual_axis_type.varying for x, aval in given.items()}
         of_indices = frozenset().union(*(axes[x] for x in operands if x not in caches))
         of_all = frozenset().union(*axes.values())
@@ -115,9 +116,9 @@ class Operation:
             varying = of_indices if result in call.of_indices else of_all
             aval = given.get(result) or jax.core.ShapedArray(result.shape, result.dtype)
             mesh = jax.sharding.get_abstract_mesh()
-            whole = jax.sharding.NamedSharding(mesh, jax.P(*[None] * aval.ndim))
-            sharding = aval.sharding if mesh.empty else whole
-            aval = aval.update(sharding=split.out_avals[at].sharding if split else sharding)
+            replicated = jax.sharding.NamedSharding(mesh, jax.P(*[None] * aval.ndim))
+            placement = aval.sharding if mesh.empty else replicated
+            aval = aval.update(sharding=split.out_avals[at].sharding if split else placement)
             types.append(
                 aval.update(manual_axis_type=aval.manual_axis_type.update(varying=varying))
             )
@@ -128,7 +129,7 @@ class Operation:
             return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(ctx, *values)
         operands, results, call = self._planned(signature, ctx.avals_in)
         if split is None:
-            _sharding.refuse_unknown_mesh(ctx, signature.tree.unflatten(operands))
+            sharding.refuse_unknown_mesh(ctx, signature.tree.unflatten(operands))
         used = dict.fromkeys(x for x in jax.tree.leaves(call.plan) if isinstance(x, Buffer))
         known = dict(zip(operands, values))
         written = set(results)
@@ -171,12 +172,14 @@ class Operation:
         size = leaves[mapped.index(True)].shape[0]
         types = [jax.ShapeDtypeStruct(x.shape[m:], x.dtype) for x, m in zip(leaves, mapped)]
         operands, results, _ = self._planned(signature, types)
-        if any(x in results and not m for x, m in zip(operands, mapped)):
+        arguments = signature.tree.unflatten(operands)
+        state = set(results).difference(sharding.by_head_in(arguments))  # Rows may be copied.
+        if any(x in state and not m for x, m in zip(operands, mapped)):
             raise ValueError(
                 "vmap over writes to one shared cache would need a copy of it for each row; "
                 "give one call all the rows' indices, or map over the cache too"
             )
-        caches = jax.tree.leaves(_sharding.caches_in(signature.tree.unflatten(operands)))
+        caches = set(jax.tree.leaves(sharding.caches_in(arguments)))
         if self.by_row and size and not any(m and x in caches for x, m in zip(operands, mapped)):
             rows = results[0].shape[0]
 

@@ -13,8 +13,9 @@ from jax.experimental.custom_partitioning import (
 )
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache, MeshAxis
-from jaxkv._xla.call import Buffer
+from jaxkv._xla import unstable
 
 Function = Callable[..., Sequence[jax.Array]]
 
@@ -35,8 +36,13 @@ def caches_in(tree: Any) -> list[Cache]:
     return _nodes(tree, Cache)
 
 
-def whole(x: jax.Array) -> jax.Array:
-    """Sorting, slicing and indexing need an array that no explicit mesh axis splits."""
+def by_head_in(tree: Any) -> list[Any]:
+    """The leaves that `ByHead` marks."""
+    return jax.tree.leaves(_nodes(tree, ByHead))
+
+
+def replicated(x: jax.Array) -> jax.Array:
+    """`x` with no Explicit mesh axis splitting it, as sorting, slicing and indexing require."""
     sharding = jax.typeof(x).sharding
     return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
@@ -52,7 +58,7 @@ def mesh_of(avals: Sequence[Any]) -> Any:
 
 def refuse_unknown_mesh(ctx: Any, operands: Any) -> None:
     """For a call that was traced without a mesh, in a program that turns out to have one."""
-    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    devices = unstable.num_devices(ctx)
     if devices > 1 and caches_in(operands):
         raise ValueError(
             f"this program runs on {devices} devices, but its mesh was unknown while tracing, so "
@@ -61,7 +67,7 @@ def refuse_unknown_mesh(ctx: Any, operands: Any) -> None:
 
 
 def split(
-    again: Function,
+    rebind: Function,
     local: Function,
     operands: Any,
     results: list[Buffer],
@@ -71,10 +77,10 @@ def split(
     """A jaxpr that makes the call on each shard.
 
     Args:
-        again: Makes the call, and splits it along any mesh axes that remain.
+        rebind: Makes the call, and splits it along any mesh axes that remain.
         local: Makes the call on arrays that are one device's.
     """
-    heads = _Heads(operands, results)
+    heads = _HeadAxes(operands, results)
     sizes = [mesh.shape[axis] for axis in mesh.auto_axes if mesh.shape[axis] > 1]
     if sizes and (mesh.explicit_axes or mesh.manual_axes):  # `custom_partitioning` loses the mesh.
         raise ValueError(
@@ -82,22 +88,22 @@ def split(
             "Explicit, or name them in jax.shard_map too"
         )
     if mesh.explicit_axes:
-        function = _explicit(again, heads, avals, mesh)
+        function = _explicit(rebind, heads, avals, mesh)
     elif heads.count > 1 and all(heads.count % size for size in sizes):
-        function = _replicated(_auto(local, heads), heads)
+        function = _unsplit_heads(_auto(local, heads), heads)
     else:
         function = _auto(local, heads)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.make_jaxpr(function)(*avals)
 
 
-class _Heads:
+class _HeadAxes:
     """Which axis of each operand and result holds the heads."""
 
     def __init__(self, operands: Any, results: list[Buffer]) -> None:
         self.caches: list[Cache] = caches_in(operands)
         self.operands, self.results = jax.tree.leaves(operands), results
-        dense = jax.tree.leaves(_nodes(operands, ByHead)) + [x for x in results if x.by_head]
+        dense = by_head_in(operands) + [x for x in results if x.by_head]
         self.axes: dict[Buffer, int | None] = {x: len(x.shape) - 2 for x in dense}
         for cache in self.caches:
             positions = (leaf.position("H") for leaf in cache._structure.leaves)
@@ -130,10 +136,10 @@ class _Heads:
         return [tuple(map(spec, buffers)) for buffers in (self.operands, self.results)]
 
 
-def _explicit(again: Function, heads: _Heads, avals: Sequence[Any], mesh: Any) -> Function:
+def _explicit(rebind: Function, heads: _HeadAxes, avals: Sequence[Any], mesh: Any) -> Function:
     in_specs, out_specs = heads.specs([aval.sharding.spec for aval in avals])
-    each = jax.shard_map(
-        lambda *leaves: tuple(again(*leaves)),
+    per_shard = jax.shard_map(
+        lambda *leaves: tuple(rebind(*leaves)),
         mesh=mesh,
         in_specs=in_specs,
         out_specs=out_specs,
@@ -144,17 +150,19 @@ def _explicit(again: Function, heads: _Heads, avals: Sequence[Any], mesh: Any) -
     def place(x: jax.Array, spec: PartitionSpec) -> jax.Array:
         return x if jax.typeof(x).sharding.spec == spec else jax.sharding.reshard(x, spec)
 
-    return lambda *leaves: each(*map(place, leaves, in_specs))
+    return lambda *leaves: per_shard(*map(place, leaves, in_specs))
 
 
-def _auto(local: Function, heads: _Heads) -> Function:
+def _auto(local: Function, heads: _HeadAxes) -> Function:
     def call(*leaves: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(local(*leaves))
 
     def partition(mesh: Any, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
         specs = heads.specs([x.sharding.spec for x in operands])
-        inward, outward = (tuple(NamedSharding(mesh, spec) for spec in side) for side in specs)
-        return mesh, call, outward, inward
+        in_shardings, out_shardings = (
+            tuple(NamedSharding(mesh, spec) for spec in side) for side in specs
+        )
+        return mesh, call, out_shardings, in_shardings
 
     # Heads are one factor throughout. Every other axis is a factor of its own, so that
     # `partition` sees a cache that is split some other way, and can refuse it.
@@ -175,21 +183,22 @@ def _auto(local: Function, heads: _Heads) -> Function:
     return function
 
 
-def _replicated(function: Function, heads: _Heads) -> Function:
+def _unsplit_heads(function: Function, heads: _HeadAxes) -> Function:
     """For heads that no mesh axis divides.
 
-    XLA would split them over part of an axis, which `custom_partitioning` cannot describe. Caches
-    stay free, so that `partition` still refuses one that is split.
+    XLA would split them over part of an axis, which `custom_partitioning` cannot describe. So the
+    other arrays are constrained to be replicated. Caches are not, so that `partition` still refuses
+    one that is split.
     """
-    free = set(jax.tree.leaves(heads.caches))
+    unconstrained = set(jax.tree.leaves(heads.caches))
 
-    def hold(arrays: Sequence[jax.Array], buffers: list[Buffer]) -> list[jax.Array]:
+    def constrain(arrays: Sequence[jax.Array], buffers: list[Buffer]) -> list[jax.Array]:
         return [
-            x if buffer in free else jax.lax.with_sharding_constraint(x, PartitionSpec())
+            x if buffer in unconstrained else jax.lax.with_sharding_constraint(x, PartitionSpec())
             for x, buffer in zip(arrays, buffers)
         ]
 
-    return lambda *leaves: hold(function(*hold(leaves, heads.operands)), heads.results)
+    return lambda *leaves: constrain(function(*constrain(leaves, heads.operands)), heads.results)
 
 
 def _is_node(x: Any) -> bool:

@@ -1,7 +1,7 @@
 """Nothing touches a background move's buffers between its fork and its join.
 
-The CPU back end finishes a move at its fork, so its bytes cannot show such a fault. These tests
-read the compiled program too.
+Whether such a fault changes any bytes depends on timing and on which buffers XLA happens to reuse,
+so these tests read the compiled program too.
 """
 
 import contextlib
@@ -13,14 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import MEMORIES, assert_same, needs_barriers, random_twin, random_values, to_cache
+from helpers import (
+    KEEP_BARRIERS,
+    MEMORIES,
+    assert_same,
+    library_spec,
+    random_twin,
+    random_values,
+    to_cache,
+)
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from mesh_helpers import COLLECTIVES, make_mesh, sharded
 from reference import Spec
 
 import jaxkv
-from jaxkv._moves import primitives as _copying
+from jaxkv._moves import primitives
+
+pytestmark = pytest.mark.usefixtures("delayed_forks")
 
 SPEC = Spec("int8/token", L=2, H=8)
 SLOTS = np.arange(2, 10)
@@ -32,9 +42,9 @@ def calls_in(text):
     buffers = {}
     for name, operation, operands, rest in INSTRUCTION.findall(text):
         operands = [buffers.get(x, (x, 0)) for x in re.findall(r"%[\w.-]+", operands)]
-        if operation == "bitcast":
+        if operation in ("bitcast", "opt-barrier"):
             buffers[name] = operands[0]
-        elif operation == "tuple":  # What is left of a barrier on a GPU.
+        elif operation == "tuple":  # Around a barrier, or what is left of one on a GPU.
             buffers |= {(name, at): buffer for at, buffer in enumerate(operands)}
         elif operation == "get-tuple-element":
             element = operands[0][0], int(re.search(r"index=(\d+)", rest)[1])
@@ -59,6 +69,10 @@ def count_safe_forks(text):
     return len(forks)
 
 
+def order_of_calls(text):
+    return re.findall(r'"jaxkv_(fork|quantize|join)"', text)
+
+
 def serve(kv, cache, host, values, *, moves, layer=None):
     def step(cache):
         return kv.store(cache, SLOTS, *values, layer=0), None
@@ -72,7 +86,7 @@ def run(rng, place, place_values=lambda values: values, **options):
     twins, values = [random_twin(rng, SPEC, 6) for _ in MEMORIES], random_values(rng, SPEC, (8,))
     arguments = *map(place, twins, MEMORIES), place_values(values)
     program = jax.jit(functools.partial(serve, jaxkv, **options), donate_argnums=(0, 1))
-    compiled = program.lower(*arguments).compile()
+    compiled = program.lower(*arguments).compile(KEEP_BARRIERS)
     assert_same(compiled(*arguments), serve(reference, *twins, values, **options))
     return compiled.as_text()
 
@@ -89,26 +103,69 @@ each_direction = pytest.mark.parametrize(
 @pytest.mark.parametrize("fault", ["before a join", "may reuse"])
 def test_the_check_finds_a_planted_fault(rng, fault):
     def program(cache, ids):
-        rows = _copying.gather([cache], ids, None, blocks=True, background=True)
+        rows = primitives.gather([cache], ids, None, blocks=True, background=True)
         if fault == "may reuse":
-            return _copying.join(rows, ())
-        return _copying.join([-x for x in rows], (cache, ids))
+            return primitives.join(rows, ())
+        return primitives.join([-x for x in rows], (cache, ids))
 
     cache = to_cache(random_twin(rng, SPEC, 6))
-    text = jax.jit(program).lower(cache, np.arange(2, dtype=np.int32)).compile().as_text()
+    text = (
+        jax.jit(program).lower(cache, np.arange(2, dtype=np.int32)).compile(KEEP_BARRIERS).as_text()
+    )
     with pytest.raises(AssertionError, match=fault):
         count_safe_forks(text)
 
 
-@needs_barriers
+def test_the_cpu_s_delay_makes_a_read_before_the_join_see_old_bytes(rng):
+    def program(cache, ids, rows):
+        (cache,) = primitives.scatter([cache], ids, None, rows, background=True)
+        early = primitives.gather([cache], ids, None)
+        cache, early = primitives.join((cache, early), (ids, rows))
+        return early, primitives.gather([cache], ids, None)
+
+    twin, ids = random_twin(rng, Spec(), 6), np.arange(3, dtype=np.int32)
+    old, new = list(reference.load(twin, ids)), list(random_values(rng, twin.spec, ids.shape))
+    arrays = jax.device_put(twin.arrays(), jax.devices("cpu")[0])
+    cache = jaxkv.wrap(library_spec(twin.spec), *arrays)
+    assert_same(jax.jit(program)(cache, ids, new), (old, new))
+
+
 @each_direction
 @pytest.mark.parametrize("layer", [None, 1])
 def test_on_one_device(rng, moves, layer):
     text = run(rng, to_cache, moves=moves, layer=layer)
     assert count_safe_forks(text) == len(moves)
-    order = re.findall(r'"jaxkv_(fork|quantize|join)"', text)
-    expected = ["fork"] * len(moves) + ["quantize"] + ["join"] * len(moves)
-    assert order[order.index("fork") :] == expected
+    assert order_of_calls(text) == ["fork"] * len(moves) + ["quantize"] + ["join"] * len(moves)
+
+
+@each_direction
+@pytest.mark.parametrize("layer", [None, 1])
+def test_one_call_inside_another_overlaps_both(rng, moves, layer):
+    def program(kv, cache, outer, inner, values):
+        step = functools.partial(serve, kv, moves=moves, layer=layer)
+        blocks = {x: ([4, 0], [5, 2]) for x in moves}
+        return kv.with_transfers(step, cache, outer, inner, values, **blocks)
+
+    twins, values = [random_twin(rng, SPEC, 6) for _ in range(3)], random_values(rng, SPEC, (8,))
+    caches = list(map(to_cache, twins, [*MEMORIES, "pinned_host"]))
+    jitted = jax.jit(functools.partial(program, jaxkv), donate_argnums=(0, 1, 2))
+    compiled = jitted.lower(*caches, values).compile(KEEP_BARRIERS)
+    assert_same(compiled(*caches, values), program(reference, *twins, values))
+    forks = count_safe_forks(compiled.as_text())
+    assert forks == 2 * len(moves)
+    assert order_of_calls(compiled.as_text()) == ["fork"] * forks + ["quantize"] + ["join"] * forks
+
+
+@pytest.mark.parametrize("layer", [1, (2, 0)], ids=str)
+def test_the_forks_of_a_list_share_their_rows_under_a_traced_layer(rng, layer):
+    def program(caches, pools, layer):
+        blocks = {"offload": ([0, 1], [3, 4]), "restore": ([2, 5], [1, 3])}
+        return jaxkv.with_transfers(lambda x: (x, None), caches, pools, layer=layer, **blocks)
+
+    spec = SPEC.but(L=None)
+    pools = [[to_cache(random_twin(rng, spec, 6), memory) for _ in range(3)] for memory in MEMORIES]
+    compiled = jax.jit(program, donate_argnums=(0, 1)).lower(*pools, layer).compile(KEEP_BARRIERS)
+    assert count_safe_forks(compiled.as_text()) == 6
 
 
 @pytest.mark.parametrize("mesh_is_set", [False, True])
@@ -118,9 +175,7 @@ def test_on_a_mesh(rng, mode, forks, mesh_is_set):
     with jax.set_mesh(mesh) if mesh_is_set else contextlib.nullcontext():
         text = run(rng, split_over(mesh), moves=("offload", "restore"), layer=1)
     assert not COLLECTIVES.search(text)
-    assert text.count('"jaxkv_fork"') == forks
-    if jax.__version_info__ >= (0, 11):
-        assert count_safe_forks(text) == forks
+    assert count_safe_forks(text) == forks
 
 
 @each_direction
@@ -154,7 +209,7 @@ def weigh(cache, weight):
 
 def compile_with_pools(rng, program, *args):
     caches = [to_cache(random_twin(rng, SPEC, 6), memory) for memory in MEMORIES]
-    return jax.jit(program).lower(*caches, *args).compile(), caches
+    return jax.jit(program).lower(*caches, *args).compile(KEEP_BARRIERS), caches
 
 
 @each_direction
@@ -180,7 +235,6 @@ def test_a_step_with_an_effect_keeps_no_fork_whose_results_are_dropped(rng, move
     assert "jaxkv_fork" not in compiled.as_text()
 
 
-@needs_barriers
 @each_direction
 def test_the_backward_pass_of_a_checkpoint_repeats_no_fork(rng, moves):
     @jax.checkpoint
@@ -194,7 +248,6 @@ def test_the_backward_pass_of_a_checkpoint_repeats_no_fork(rng, moves):
     np.testing.assert_allclose(compiled(*caches, 0.5)[0], expected, rtol=1e-4)
 
 
-@needs_barriers
 @pytest.mark.parametrize("carried", [False, True])
 @pytest.mark.parametrize("closure", [False, True])
 def test_differentiating_a_scan_keeps_a_constant_restore_with_its_join(rng, carried, closure):
@@ -213,7 +266,6 @@ def test_differentiating_a_scan_keeps_a_constant_restore_with_its_join(rng, carr
     assert sum(map(count_safe_forks, compiled.as_text().split("\n\n"))) == 1
 
 
-@needs_barriers
 @pytest.mark.parametrize("kept", [0, 1])
 def test_offloads_that_share_a_pool_keep_their_joins(rng, kept):
     def program(caches, pools):
@@ -221,7 +273,10 @@ def test_offloads_that_share_a_pool_keep_their_joins(rng, kept):
 
     caches = [to_cache(random_twin(rng, SPEC.but(L=n), 5 + n)) for n in (2, 1)]
     pools = [to_cache(random_twin(rng, SPEC.but(L=n), 6), "pinned_host") for n in (1, 2)]
-    assert count_safe_forks(jax.jit(program).lower(caches, pools).compile().as_text()) == 2
+    assert (
+        count_safe_forks(jax.jit(program).lower(caches, pools).compile(KEEP_BARRIERS).as_text())
+        == 2
+    )
 
 
 def test_a_fork_and_its_join_are_one_equation(rng):
