@@ -7,6 +7,8 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxkv import formats, layouts, sparse, testing
 from jaxkv._attention.attend import attend
+from jaxkv._attention.merge import merge_attention
+from jaxkv._attention.ragged import ragged_tokens
 from jaxkv._cache.allocate import allocate, allocate_like
 from jaxkv._cache.cache import Cache, partition_specs
 from jaxkv._cache.spec import CacheSpec
@@ -24,11 +26,13 @@ from jaxkv._tokens.convert import convert
 from jaxkv._tokens.raw import load_raw, store_raw
 from jaxkv._tokens.values import load, slots_for, store
 from jaxkv._xla import export as _export  # noqa: F401 (registers serialization)
+from jaxkv._xla.call import SlowPathWarning
 from jaxkv._xla.native import __version__, build_info
 
 __all__ = [
     "Cache",
     "CacheSpec",
+    "SlowPathWarning",
     "__version__",
     "allocate",
     "allocate_like",
@@ -42,7 +46,9 @@ __all__ = [
     "layouts",
     "load",
     "load_raw",
+    "merge_attention",
     "partition_specs",
+    "ragged_tokens",
     "scatter_heads",
     "slots_for",
     "sparse",

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 # Mesh tests use these CPU devices, also beside a GPU.
 jax.config.update("jax_num_cpu_devices", 8)
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("attention_helpers", "helpers")
 
 settings.register_profile(
     "quick",
@@ -35,6 +35,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     config.addinivalue_line("markers", "large: needs gigabytes, a long time or most of the card")
+    config.addinivalue_line("filterwarnings", "ignore::jaxkv.SlowPathWarning")
 
 
 def pytest_runtest_setup(item):

@@ -1,60 +1,82 @@
-// The target whose plan is an `Attention`. jaxkv/_plan/attention.py writes it.
+// Reads the plan of jaxkv/_attention/plan.py.
 #include "attention/params.h"
 #include "xla/targets.h"
 
 namespace jaxkv {
 namespace {
 
-KvView read_rows(Plan& plan, Plan::Name name) {
-  KvView kv = plan.kv_view(name);
-  require(Code::kBF16 <= kv.code && kv.code <= Code::kI8 && kv.coded == kv.width &&
-              kv.width % kHeadStep == 0 && kv.width <= kWidestHead && kv.codes.column.rank == 1 &&
-              kv.vectorizable && kv.scale != Scale::kExponent,
-          "attention cannot read such rows");
-  return kv;
+template <class T>
+T* optional_array(Plan& plan, Plan::Name name, int64_t rows, int64_t columns = 1) {
+  return plan.has(name) ? plan.array<T>(name, rows, columns) : nullptr;
 }
 
-Attention read_attention(Plan& plan) {
-  Attention a{};
-  a.key = read_rows(plan, "key");
-  a.value = read_rows(plan, "value");
+void read_cache(Plan& plan, AttentionParams& a) {
+  a.key = plan.kv_view("key");
+  a.value = plan.kv_view("value");
   const View &k = a.key.codes, &v = a.value.codes;
-  require(a.key.code == a.value.code && k.layers == v.layers && k.heads == v.heads &&
-              k.slot.size == v.slot.size && k.heads > 0,
+  require(a.key.code == a.value.code && a.key.scale == a.value.scale && k.layers == v.layers &&
+              k.heads == v.heads && k.slot.size == v.slot.size && k.heads > 0 && k.layers > 0,
           "K and V differ");
+  for (const KvView* kv : {&a.key, &a.value}) {
+    require(bits_of(kv->code) >= 8 && kv->coded == kv->width && kv->group.value == kv->width &&
+                kv->scale != Scale::kExponent,
+            "attention cannot read such rows");
+  }
   a.block_size = Divisor(plan.integer("block_size", 1));
-  a.batch = plan.integer("batch", 1);
-  a.tokens = plan.integer("tokens", 1, kMaxIndex / a.batch / k.heads);
-  a.group = Divisor(plan.integer("group", 1, kMaxIndex / a.batch / k.heads / a.tokens));
+  a.num_blocks = k.slot.size / a.block_size;
+}
+
+void read_scratch(Plan& plan, AttentionParams& a) {
+  constexpr int64_t kWord = sizeof(Word16);
+  auto read_rows = [&](Plan::Name name, uint32_t rows) {
+    return reinterpret_cast<float*>(plan.array<Word16>(name, rows, a.partial_width() / 4));
+  };
+  a.schedule =
+      reinterpret_cast<char*>(plan.array<Word16>("schedule", a.batch + 1, kScheduleBytes / kWord));
+  a.partial_rows = plan.integer("partial_rows");
+  a.partials = read_rows("partials", a.partial_rows);
+  a.carry_rows = plan.integer("carry_rows");
+  a.carries = read_rows("carries", a.carry_rows);
+}
+
+AttentionParams read_attention(Plan& plan) {
+  AttentionParams a{};
+  a.kernel = plan.choice<Kernel>("kernel");
+  read_cache(plan, a);
+  a.batch = plan.integer("batch", 1, 1 << 25);
+  a.num_tokens = plan.integer("num_tokens", 1, (1 << 30) / a.heads());
+  a.tokens = a.num_tokens / a.batch;
+  a.group = Divisor(plan.integer("group", 1, (1 << 30) / a.heads() / a.num_tokens));
   a.table_width = plan.integer("table_width", 1, kMaxIndex / 2 / a.block_size.value);
-  require(a.batch * (int64_t{a.table_width} * a.block_size.value / 16 + 32) <= 1 << 30,
-          "the tables are too large");
+  require(int64_t{a.batch} * (a.capacity() / 16 + 32) <= 1 << 30, "the tables are too large");
   a.scale = plan.real("scale");
   a.window = plan.integer("window", 1);
   a.soft_cap = plan.real("soft_cap");
-  a.type = plan.choice<Code>("type");
-  require(bits_of(a.type) == 16, "queries have 16 bits");
-  a.workers = plan.integer("workers", 1, 4096);
+  a.mask_width = plan.integer("mask_width", 0, 32 * kMaskWords);
+  a.batch_invariant = plan.flag("batch_invariant");
+  a.type = plan.choice<Code>("dtype");
+  require(bits_of(a.type) >= 16, "a query has 16 or 32 bits");
 
-  int64_t batch = a.batch, lines = a.lines();
+  const int64_t rows = a.num_tokens * a.query_heads(), bytes = bits_of(a.type) / 8;
   a.layers = plan.indices("layers", a.batch);
-  a.tables = plan.array<int32_t>("tables", batch, a.table_width);
-  a.lengths = plan.array<int32_t>("lengths", batch);
-  a.query = plan.array<char>("query", batch * lines, a.key.width * 2);
-  a.output = plan.array<char>("output", batch * lines, a.value.width * 2);
-  int64_t floats = lines * a.workers * 2 * a.partial_width();
-  a.partials = plan.array<float>("scratch", floats + 2 * batch);
-  a.holders = reinterpret_cast<Workers*>(a.partials + floats);
+  a.windows = plan.indices("windows", a.batch);
+  a.scales = plan.indices("scales", a.batch);
+  a.tables = plan.array<int32_t>("tables", a.batch, a.table_width);
+  a.lengths = plan.array<int32_t>("lengths", a.batch);
+  a.starts = optional_array<int32_t>(plan, "starts", a.batch + 1);
+  a.masks = optional_array<uint32_t>(plan, "masks", a.num_tokens, kMaskWords);
+  a.sinks = optional_array<float>(plan, "sinks", a.query_heads());
+  a.query = plan.array<char>("query", rows, a.key.width * bytes);
+  a.output = plan.array<char>("output", rows, a.value.width * bytes);
+  a.lse = optional_array<float>(plan, "lse", rows);
+  read_scratch(plan, a);
   return a;
 }
 
 }  // namespace
 
-void targets::attend(Plan& call, [[maybe_unused]] Stream stream) {
-  [[maybe_unused]] Attention a = call.record("plan", read_attention);
-#ifdef JAXKV_CUDA_ARCHITECTURES  // The CPU back end attends through `load`.
-  jaxkv::attend(a, stream);
-#endif
+void targets::attend(Plan& call, Stream stream) {
+  jaxkv::attend(call.record("plan", read_attention), stream);
 }
 
 }  // namespace jaxkv

@@ -17,8 +17,14 @@
 
 #ifdef __CUDA_ARCH__
 #define JAXKV_UNROLL _Pragma("unroll")
+#define JAXKV_NO_UNROLL _Pragma("unroll 1")
 #else
 #define JAXKV_UNROLL
+#define JAXKV_NO_UNROLL
+#endif
+
+#ifndef TUNE
+#define TUNE(name, value) value
 #endif
 
 namespace jaxkv {
@@ -53,6 +59,24 @@ constexpr uint32_t ceil_log2(uint64_t n) {
   uint32_t log = 0;
   while ((uint64_t{1} << log) < n) ++log;
   return log;
+}
+
+template <class T>
+JAXKV_INLINE constexpr T least(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+JAXKV_INLINE constexpr T greatest(T a, T b) {
+  return a < b ? b : a;
+}
+
+JAXKV_INLINE uint32_t count_bits(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
 }
 
 JAXKV_INLINE uint32_t multiply_high(uint32_t a, uint32_t b) {

@@ -4,11 +4,9 @@
 #include <cuda_runtime.h>
 
 #include "core/portable.h"
+#include "gpu/warp.h"
 
 namespace jaxkv {
-
-constexpr int kWarp = 32;
-constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
 
 // Throws unless `status` is success.
 void check(cudaError_t status);
@@ -23,14 +21,26 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
+// Past 48 KiB, static shared memory included, a kernel must ask for it.
+template <class Kernel>
+void allow_shared(Kernel kernel, size_t bytes) {
+  if (bytes <= 32 << 10) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
+
+// How many thread blocks of a kernel the GPU holds at once.
+template <class Kernel>
+uint32_t resident_blocks(Kernel kernel, uint32_t threads, size_t shared_bytes) {
+  allow_shared(kernel, shared_bytes);
+  int each;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes));
+  return each * multiprocessors();
+}
+
 template <class... Parameters, class... Arguments>
 void launch_with(bool early, void (*kernel)(Parameters...), Grid grid, Stream stream,
                  const Arguments&... arguments) {
-  // Past 48 KiB, static shared memory included, a kernel must ask for it.
-  if (grid.shared_bytes > 32 << 10) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               grid.shared_bytes));
-  }
+  allow_shared(kernel, grid.shared_bytes);
   cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{grid.blocks,       grid.threads,

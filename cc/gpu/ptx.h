@@ -1,16 +1,53 @@
-// The instructions that attention needs beyond CUDA C++. All but FP8's exist from sm_80 on.
+// The instructions that kernels need beyond CUDA C++. All but FP8's exist from sm_80 on.
 //
 // A register holds a pair of 16-bit numbers. A warp holds an 8 x 8 matrix in one register: lane
 // 4 * g + t has columns 2 * t and 2 * t + 1 of row g.
 #pragma once
 
 #include "core/chunk.h"
+#include "gpu/warp.h"
 
 namespace jaxkv {
 
-// Starts a copy of 16 bytes to shared memory. If they are not wanted, it reads nothing and writes
-// zeros. The bytes are read once, so L2 is told to keep tables, scales and partial results instead.
+// A kernel's dynamic shared memory.
+template <class T>
+__device__ __forceinline__ T& shared_storage() {
+  extern __shared__ __align__(1024) char storage[];
+  return *reinterpret_cast<T*>(storage);
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void stream_or_clear(uint32_t shared, const char* source, bool wanted);
+// Starts a copy of 8 or 16 bytes to shared memory. If they are not wanted, it reads nothing and
+// writes zeros.
+template <int Bytes>
 __device__ __forceinline__ void copy_or_clear(uint32_t shared, const char* source, bool wanted) {
+#define JAXKV_COPY(level)                                                    \
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async." level        \
+               ".shared.global [%0], [%1], %3, p;}"                          \
+               :                                                             \
+               : "r"(shared), "l"(source), "r"(uint32_t{wanted}), "n"(Bytes) \
+               : "memory")
+  if constexpr (Bytes == 16) {
+    if (TUNE(HINT, 0) == 1) JAXKV_COPY("cg.L2::128B");
+    else if (TUNE(HINT, 0) == 2) JAXKV_COPY("cg.L2::256B");
+    else if (TUNE(HINT, 0) == 3) stream_or_clear(shared, source, wanted);
+    else JAXKV_COPY("cg");
+  } else {
+    JAXKV_COPY("ca");
+  }
+#undef JAXKV_COPY
+}
+
+// The same for 16 bytes that are read once: L2 is told to keep other data instead.
+__device__ __forceinline__ void stream_or_clear(uint32_t shared, const char* source, bool wanted) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile(
@@ -29,6 +66,10 @@ template <int Pending>
 __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
   __syncwarp();
+}
+
+__device__ __forceinline__ void await_all_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 // Four matrices from shared memory. Lane 8 * m + r gives the address of row r of matrix m.
@@ -50,8 +91,7 @@ __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t shared)
 // c += a b, for 16 x 16 by 16 x 8. `a` is its top left, bottom left, top right and bottom right
 // quarters; `b` is the transposes of b's halves; `c` is the top half, then the bottom.
 template <class T>
-__device__ __forceinline__ void multiply_add(float (&c)[4], const uint32_t (&a)[4],
-                                             const uint32_t (&b)[2]) {
+__device__ __forceinline__ void multiply_add(float* c, const uint32_t* a, const uint32_t* b) {
 #define JAXKV_MMA(type)                                                           \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type             \
                ".f32"                                                             \
@@ -88,6 +128,11 @@ __device__ __forceinline__ void e4m3_to_halves(uint32_t codes, uint32_t& low, ui
 
 __device__ __forceinline__ float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -12,8 +12,8 @@ struct Tiling {
   Divisor stretches;  // tiles that share a row
   Divisor pairs;
   uint32_t spans;  // in a tile; a span is `1 << log_span` rows, interleaved word by word
-  uint32_t log_span, first_pair, first_tile;
-  int word, grain;
+  uint32_t first_tile;
+  uint16_t log_span, first_pair, word, grain;
 };
 
 // The parameters of one launch.

@@ -168,7 +168,7 @@ struct HeadRow {
 
   template <class T>
   __device__ char* dense(const ContiguousParams& c) const {
-    return c.dense[part] + uint64_t{index} * (c.width * (T::kBits / 8));
+    return c.dense[kv] + uint64_t{index} * (c.width * (T::kBits / 8));
   }
 };
 
@@ -188,8 +188,8 @@ struct Place {
                            (c.scale == Scale::kFloat ? 4 * head_row.group : head_row.group);
     // Keeps this arithmetic here, where it overlaps the wait for memory.
     asm volatile("" : "+l"(code_offset), "+l"(scale_offset));
-    codes = c.codes[head_row.part] + code_offset;
-    scale = c.scales[head_row.part] + scale_offset;
+    codes = c.codes[head_row.kv] + code_offset;
+    scale = c.scales[head_row.kv] + scale_offset;
   }
 };
 

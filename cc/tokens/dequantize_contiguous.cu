@@ -1,5 +1,6 @@
 // Gathers and dequantizes in one pass. The threads that share a scale take half a chunk each, and
 // then the next halves, so that every store of theirs is contiguous.
+#include "gpu/ptx.h"
 #include "tokens/contiguous.h"
 
 namespace jaxkv {
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, U == 1 ? 0 : 4)
   // Later blocks then find their slots in L2.
   if (uint64_t row = uint64_t{blockIdx.x * blockDim.y + threadIdx.y} * kWarp;
       c.slots.step && threadIdx.x == 0 && row * c.heads.value < c.head_rows) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(c.slots.values + row));
+    prefetch_to_l2(c.slots.values + row);
   }
   Gathered<T> gathered[U];
   JAXKV_UNROLL

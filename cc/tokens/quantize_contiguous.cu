@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, 6)
   if (!computed && c.num_scales) {
     if (uint32_t layer = head_row.layer(c); layer < c.num_layers)
       scale =
-          read<float>(c.scales[head_row.part] + c.scale_view.offset(layer, 0, 0, head_row.head));
+          read<float>(c.scales[head_row.kv] + c.scale_view.offset(layer, 0, 0, head_row.head));
   }
   const uint32_t layer = head_row.layer(c), slot = head_row.slot(c);
   const uint32_t at = threadIdx.x * kChunk, in_tail = threadIdx.x * kHalf;

@@ -99,6 +99,7 @@ NB_MODULE(JAXKV_MODULE, m) {
   handlers["jaxkv_resolve"] = handler<targets::resolve>();
   handlers["jaxkv_swap_in"] = handler<targets::swap_in>();
   handlers["jaxkv_attend"] = handler<targets::attend>();
+  handlers["jaxkv_generic_attend"] = handler<targets::attend>();
   m.attr("handlers") = handlers;
   m.attr("version") = JAXKV_VERSION;
   m.attr("ffi_version") = nb::str("{}.{}").format(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);

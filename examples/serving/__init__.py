@@ -7,5 +7,5 @@ tokenizer   text to tokens and back
 kv_formats  names for cache formats, and calibration of static scales
 blocks      the block allocator
 scheduler   continuous batching, prefix sharing and preemption, in plain Python
-engine      the two jitted steps that carry out the scheduler's plans
+engine      the jitted step that carries out the scheduler's plans
 """

@@ -1,4 +1,4 @@
-"""Carries out the scheduler's plans with two jitted functions, each compiled once."""
+"""Carries out the scheduler's plans with one jitted step, in which prompts and decodes mix."""
 
 import functools
 from typing import Any, NamedTuple
@@ -14,26 +14,30 @@ from serving.scheduler import Limits, Plan, Scheduler
 class Batch(NamedTuple):
     """A plan as int32 arrays of fixed shapes, padded with -1, which jaxkv skips."""
 
-    tokens: Any  # [B, T]
-    positions: Any  # [B, T]
+    tokens: Any  # [N]: each row's new tokens, end to end
+    starts: Any  # [B + 1]: where each row's begin
+    lengths: Any  # [B]
     tables: Any  # [B, M]
     copy: Any  # [2, B]: sources, then destinations
     zero: Any  # blocks that are new in this step
 
     @classmethod
-    def of(cls, plan: Plan, limits: Limits) -> "Batch":
-        rows, columns = (1, limits.chunk_size) if plan.is_prefill else (limits.batch_size, 1)
+    def of(cls, plan: Plan, limits: Limits, num_tokens: int) -> "Batch":
+        rows = limits.batch_size
         batch = cls(
-            tokens=np.zeros((rows, columns), np.int32),
-            positions=np.full((rows, columns), -1, np.int32),
+            tokens=np.zeros(num_tokens, np.int32),
+            starts=np.zeros(rows + 1, np.int32),
+            lengths=np.zeros(rows, np.int32),
             tables=np.full((rows, limits.table_width), -1, np.int32),
             copy=_pairs(plan.copy, rows),
-            zero=np.full(rows * limits.blocks_for(columns), -1, np.int32),
+            zero=np.full(rows + limits.blocks_for(num_tokens), -1, np.int32),
         )
         batch.zero[: len(plan.zero)] = plan.zero
         for row, (sequence, positions) in enumerate(plan.rows):
-            batch.tokens[row, -len(positions) :] = [sequence.tokens[p] for p in positions]
-            batch.positions[row, -len(positions) :] = positions
+            start, end = batch.starts[row], batch.starts[row] + len(positions)
+            batch.tokens[start:end] = sequence.tokens[positions.start : positions.stop]
+            batch.starts[row + 1 :] = end
+            batch.lengths[row] = positions.stop
             batch.tables[row, : len(sequence.blocks)] = sequence.blocks
         return batch
 
@@ -43,17 +47,14 @@ def advance(cache: jaxkv.Cache, model: Llama, batch: Batch) -> tuple[jaxkv.Cache
     cache = jaxkv.copy_blocks(cache, *batch.copy)
     # A per-block scale only grows, so a recycled block must forget its last owner's.
     cache = jaxkv.zero_blocks(cache, batch.zero)
-    cache, hidden = model.forward(cache, batch.tokens, batch.positions, batch.tables)
-    return cache, model.logits(hidden[:, -1]).argmax(axis=-1)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def prefill(cache: jaxkv.Cache, model: Llama, batch: Batch) -> tuple[jaxkv.Cache, jax.Array]:
-    return advance(cache, model, batch)
+    cache, hidden = model.forward_ragged(
+        cache, batch.tokens, batch.tables, batch.lengths, batch.starts
+    )
+    return cache, model.logits(hidden[batch.starts[1:] - 1]).argmax(axis=-1)
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
-def decode(
+def step(
     cache: jaxkv.Cache,
     host: jaxkv.Cache,
     model: Llama,
@@ -78,26 +79,26 @@ class Engine:
         spec = model.cache_spec(limits.block_size, format)
         cache = jaxkv.allocate(spec, limits.num_blocks, scales=scales)
         # A step with the host pool commits its results to a device. Were the first cache not
-        # committed as well, each function would compile twice.
+        # committed as well, the step would compile again.
         self.cache = jax.device_put(cache, jax.local_devices()[0])
         self.host = jaxkv.allocate_like(self.cache, limits.num_host_blocks, memory="pinned_host")
 
     def warm_up(self) -> None:
-        """Compiles both functions by running them on nothing but padding."""
-        self._run(Plan(is_prefill=True))
-        self._run(Plan())
+        """Compiles the step for both its sizes, by running it on nothing but padding."""
+        for num_tokens in self.limits.step_sizes:
+            self._run(Plan(), num_tokens)
 
-    def step(self) -> None:
+    def step(self) -> Plan:
         plan = self.scheduler.plan()
-        self.scheduler.finish(plan, self._run(plan))
+        needed = sum(len(positions) for _, positions in plan.rows)
+        num_tokens = next(size for size in self.limits.step_sizes if size >= needed)
+        self.scheduler.finish(plan, self._run(plan, num_tokens))
+        return plan
 
-    def _run(self, plan: Plan) -> list[int]:
-        batch = Batch.of(plan, self.limits)
-        if plan.is_prefill:
-            self.cache, tokens = prefill(self.cache, self.model, batch)
-        else:
-            moves = (_pairs(p, self.limits.table_width) for p in (plan.offload, plan.restore))
-            self.cache, self.host, tokens = decode(self.cache, self.host, self.model, batch, *moves)
+    def _run(self, plan: Plan, num_tokens: int) -> list[int]:
+        batch = Batch.of(plan, self.limits, num_tokens)
+        moves = (_pairs(p, self.limits.table_width) for p in (plan.offload, plan.restore))
+        self.cache, self.host, tokens = step(self.cache, self.host, self.model, batch, *moves)
         return list(tokens.tolist()[: len(plan.rows)])
 
 

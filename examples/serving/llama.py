@@ -1,6 +1,8 @@
 """A Llama-style transformer whose attention goes through a paged cache."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -54,8 +56,37 @@ class Llama:
         skips, so one compiled program serves every batch. `tables` `[B, M]` holds block ids.
         """
         slots = jaxkv.slots_for(tables, positions, cache.spec.block_size)
-        lengths = positions[:, -1] + 1
-        angles = positions[:, :, None, None] * self.frequencies
+        attend = functools.partial(jaxkv.attend, block_tables=tables, lengths=positions[:, -1] + 1)
+        return self._run_layers(cache, tokens, positions, slots, attend)
+
+    def forward_ragged(
+        self,
+        cache: jaxkv.Cache,
+        tokens: jax.Array,
+        tables: jax.Array,
+        lengths: jax.Array,
+        starts: jax.Array,
+    ) -> tuple[jaxkv.Cache, jax.Array]:
+        """The same for a flat batch `[N]`, where sequence b's last tokens begin at `starts[b]`.
+
+        Prompts, chunks and decodes can then share a step, with no padding between them.
+        """
+        size = cache.spec.block_size
+        _, positions, slots = jaxkv.ragged_tokens(tables, lengths, starts, size, len(tokens))
+        attend = functools.partial(
+            jaxkv.attend, block_tables=tables, lengths=lengths, query_starts=starts
+        )
+        return self._run_layers(cache, tokens, positions, slots, attend)
+
+    def _run_layers(
+        self,
+        cache: jaxkv.Cache,
+        tokens: jax.Array,
+        positions: jax.Array,
+        slots: jax.Array,
+        attend: Callable[..., jax.Array],
+    ) -> tuple[jaxkv.Cache, jax.Array]:
+        angles = positions[..., None, None] * self.frequencies
         heads = (*tokens.shape, -1, self.config.head_dim)
 
         def run_layer(
@@ -65,7 +96,7 @@ class Llama:
             h = self._normalize(x, w["attention_norm"])
             q, k, v = ((h @ w[name].T).reshape(heads) for name in "qkv")
             cache = jaxkv.store(cache, slots, _rotate(k, angles), v, layer=layer)
-            h = jaxkv.attend(_rotate(q, angles), cache, tables, lengths, layer=layer)
+            h = attend(_rotate(q, angles), cache, layer=layer)
             x += h.reshape(*tokens.shape, -1) @ w["o"].T
             h = self._normalize(x, w["mlp_norm"])
             x += (jax.nn.silu(h @ w["gate"].T) * (h @ w["up"].T)) @ w["down"].T

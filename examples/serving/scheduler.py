@@ -14,8 +14,13 @@ class Limits:
     num_blocks: int  # of the device pool
     table_width: int  # blocks of the longest sequence
     block_size: int = 16
-    batch_size: int = 4  # sequences in a decode step
-    chunk_size: int = 32  # tokens in a prefill step
+    batch_size: int = 4  # sequences in a step
+    chunk_size: int = 32  # tokens of a prompt in a step
+
+    @property
+    def step_sizes(self) -> tuple[int, int]:
+        """Tokens in a step of decodes alone, and in one with a chunk too."""
+        return self.batch_size, self.batch_size - 1 + self.chunk_size
 
     @property
     def num_host_blocks(self) -> int:
@@ -48,7 +53,6 @@ class Plan:
     zero: list[int] = field(default_factory=list)
     rows: list[tuple[Sequence, range]] = field(default_factory=list)  # positions to compute
     restore: list[tuple[int, int]] = field(default_factory=list)
-    is_prefill: bool = False
 
 
 @dataclass
@@ -89,20 +93,17 @@ class Scheduler:
         return self.waiting[-1]
 
     def plan(self) -> Plan:
-        """A chunk of a new prompt if there is room for one, else a token for each sequence."""
-        prefilling = next((s for s in self.running if not s.completion), None) or self._admit()
-        if prefilling:
-            plan = Plan(is_prefill=True)
-            self._extend(plan, prefilling, self.limits.chunk_size)  # _admit saw room for it
-            return plan
+        """A token for each sequence, or a chunk for the one that is still reading its prompt."""
+        if all(sequence.completion for sequence in self.running):
+            self._admit()
         plan = Plan()
         for sequence in self.running:  # _park pops from the end, which the loop has not reached
-            if self._extend(plan, sequence, 1):
+            if self._extend(plan, sequence):
                 continue
             # One sequence leaves per step. Others that find no block sit this step out.
             if not plan.offload and sequence is not self.running[-1]:
                 self._park(plan)
-                self._extend(plan, sequence, 1)
+                self._extend(plan, sequence)
         if self.parked and not plan.offload:
             self._resume(plan)
         return plan
@@ -122,30 +123,29 @@ class Scheduler:
                 self.running.remove(sequence)
                 self.device.release(sequence.blocks)
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self) -> None:
         """Starts the next prompt on the longest prefix that a running sequence has cached."""
         if not self.waiting or self.parked or len(self.running) == self.limits.batch_size:
-            return None
+            return
         sequence = self.waiting[0]
         matches = [(_reusable_tokens(sequence, other), other.blocks) for other in self.running]
         length, blocks = max(matches, default=(0, []))
         if not self._has_room(sequence, reused=length // self.limits.block_size):
-            return None
+            return
         sequence.num_cached = length
         sequence.blocks = self.device.share(blocks[: self.limits.blocks_for(length)])
         self.stats.shared += len(sequence.blocks)
         self.running.append(self.waiting.popleft())
-        return sequence
 
     def _has_room(self, sequence: Sequence, reused: int = 0) -> bool:
         """Whether it fits and leaves a block for each running sequence to grow into."""
         needed = self.limits.blocks_for(len(sequence.tokens)) - reused
         return needed + len(self.running) <= self.device.num_free
 
-    def _extend(self, plan: Plan, sequence: Sequence, count: int) -> bool:
-        """Plans up to `count` more tokens, if there are blocks to write them to."""
+    def _extend(self, plan: Plan, sequence: Sequence) -> bool:
+        """Plans its next tokens, up to a chunk, if there are blocks to write them to."""
         start, blocks = sequence.num_cached, sequence.blocks
-        positions = range(start, min(start + count, len(sequence.tokens)))
+        positions = range(start, min(start + self.limits.chunk_size, len(sequence.tokens)))
         num_new = self.limits.blocks_for(positions.stop) - len(blocks)
         must_copy = start % self.limits.block_size > 0 and self.device.is_shared(blocks[-1])
         if num_new + must_copy > self.device.num_free:

@@ -1,31 +1,24 @@
-"""`attend`: one primitive, lowered to the CUDA kernel where that serves, and else to `load`."""
+"""`attend`, and the checks of its arguments."""
 
-import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import mlir
+from jax.typing import ArrayLike
 
-from jaxkv._attention.by_load import attend_by_load
-from jaxkv._attention.plan import Options, attention
-from jaxkv._cache import arguments as _arguments
+from jaxkv._attention import kernels, plan, ragged
+from jaxkv._cache import arguments
 from jaxkv._cache.arguments import MAX_INDEX, Indices, Layer
-from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache, expect_cache
-from jaxkv._cache.format import VALUES
-from jaxkv._xla import checks as _checks
-from jaxkv._xla import native as _native
-from jaxkv._xla import sharding as _sharding
-from jaxkv._xla.call import Call
-from jaxkv._xla.primitive import Operation, Signature
-from jaxkv._xla.sharding import ByHead
-from jaxkv.formats import Scaled
+from jaxkv._cache.format import PLAIN_FLOATS, VALUES
+from jaxkv._xla import checks
+from jaxkv._xla.primitive import Operation
+from jaxkv._xla.sharding import ByHead, replicated
 
-_FLOATS = (*VALUES, np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2))
+# `vmap` can make one call of many only if every operand has a row for each sequence.
+_attend_by_sequence, _attend = Operation(plan.attend, by_row=True), Operation(plan.attend)
 
 
 def attend(
@@ -35,93 +28,81 @@ def attend(
     lengths: Indices,
     *,
     layer: Layer | None = None,
-    scale: float | None = None,
-    window: int | None = None,
+    scale: float | jax.Array | None = None,
+    window: int | jax.Array | None = None,
     soft_cap: float | None = None,
-) -> jax.Array:
-    """Causal attention of each sequence's last T tokens, which are already stored.
+    query_starts: Indices | None = None,
+    sinks: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    return_lse: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    """Causal attention of each sequence's last tokens, which are already stored.
 
-        cache = jaxkv.store(cache, slots, key, value, layer=layer)
-        output = jaxkv.attend(query, cache, block_tables, lengths, layer=layer)
+        rows, positions, slots = jaxkv.ragged_tokens(tables, lengths, starts, block_size, len(q))
+        cache = jaxkv.store(cache, slots, k, v, layer=layer)
+        output = jaxkv.attend(q, cache, tables, lengths, query_starts=starts, layer=layer)
 
     Args:
-        query: `[B, T, Hq, D]`, where Hq is a multiple of the cache's heads.
+        query: `[B, T, Hq, D]`, or `[N, Hq, D]` with `query_starts`. Hq is a multiple of the
+            cache's heads.
         block_tables: `[B, M]` block ids. Tokens in a block outside the pool are masked.
-        lengths: `[B]`, counting the T query tokens.
-        scale: Multiplies the logits; by default `D ** -0.5`.
-        window: Each query sees only its last `window` tokens, itself included.
+        lengths: `[B]`, counting the query tokens.
+        scale: Multiplies the logits; by default `D ** -0.5`. It may be traced.
+        window: Each token sees only its last `window` tokens, itself included. It may be traced.
         soft_cap: Logits become `soft_cap * tanh(logits / soft_cap)`.
+        query_starts: `[B + 1]`, from 0 and never decreasing. Sequence b has the query's rows from
+            `query_starts[b]` up to `query_starts[b + 1]`. Later rows are padding, and give zeros.
+        sinks: `[Hq]`: one more logit in each head's softmax, with no value.
+        mask: Booleans `query.shape[:-2] + (W,)`, W up to 128. Column j says whether a token sees
+            its sequence's j-th query token, in place of the causal rule.
+        return_lse: Also returns the logarithm of each softmax's denominator, as float32
+            `query.shape[:-1]`.
+        batch_invariant: A token's result then has the same bytes in any batch and any chunk.
 
     Returns:
-        `[B, T, Hq, value_dim]` in the query's dtype. A token with nothing to attend to gets zeros.
+        `query.shape[:-1] + (value_dim,)` in the query's dtype, or `(output, lse)`. A token with
+        nothing to attend to gets zeros.
     """
     spec = expect_cache("cache", cache).spec
-    query = jnp.asarray(query)
-    tables = _arguments.indices("block_tables", block_tables)
-    lengths = _arguments.indices("lengths", lengths)
-    index = _arguments.layer(layer, spec.num_layers)
     _check_cache(cache)
-    _check_shapes(query, cache, tables, lengths)
-    if isinstance(window, int):
-        window = min(window, MAX_INDEX)
-    options = Options(
-        scale=spec.head_dim**-0.5 if scale is None else _number("scale", scale),
-        window=MAX_INDEX if window is None else _arguments.count("window", window),
-        soft_cap=0.0 if soft_cap is None else _number("soft_cap", soft_cap),
-    )
-    if soft_cap is not None and not options.soft_cap >= 2**-126:
-        raise ValueError(f"soft_cap must be positive, got {soft_cap}; pass None for no cap")
-    if not (query.size and tables.size):
-        return jnp.zeros_like(query, shape=(*query.shape[:3], spec._widths[1]))
-    _checks.below(tables, name="block_tables", limit=cache.num_blocks)
-    _checks.below(lengths, name="lengths", limit=tables.shape[1] * spec.block_size + 1)
-    _checks.below(index, name="layer", limit=spec.num_layers)
-    return _attend(ByHead(query), cache, tables, lengths, index, options=options)
-
-
-class _Attention(Operation):
-    """Chooses its path while lowering, when the platform and each device's shapes are known."""
-
-    def _lower(self, ctx: Any, *values: Any, signature: Signature, split: Any) -> Sequence[Any]:
-        if split:
-            return super()._lower(ctx, *values, signature=signature, split=split)
-
-        def by_load(*leaves: jax.Array) -> list[jax.Array]:
-            operands = _sharding.unwrap(signature.tree.unflatten(leaves))
-            return [attend_by_load(*operands, **dict(signature.options))]
-
-        lower = mlir.lower_fun(by_load, multiple_results=True)
-        if split is None:
-            return lower(ctx, *values)
-        # These arrays are one device's already, so the loads must not be split again.
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            avals = [x.update(sharding=None) for x in ctx.avals_in]
-            return lower(ctx.replace(avals_in=avals), *values)
-
-    def _lower_for_cuda(self, ctx: Any, *values: Any, **parameters: Any) -> Sequence[Any]:
-        _native.require_cuda(jax.local_devices())
-        served = self._planned(parameters["signature"], ctx.avals_in).call.plan
-        return (super()._lower if served else self._lower)(ctx, *values, **parameters)
-
-
-@functools.partial(_Attention, by_row=True)
-def _attend(
-    query: Buffer,
-    cache: Cache,
-    tables: Buffer,
-    lengths: Buffer,
-    layer: Buffer | None,
-    *,
-    options: Options,
-) -> Call:
-    batch, capacity = query.shape[0], tables.shape[1] * cache.spec.block_size
-    if capacity >= 2**30 or batch * (capacity + 512) >= 2**34:
+    query = _query(query, cache, flat=query_starts is not None)
+    tables, lengths, starts = ragged.batch(block_tables, lengths, query_starts, len(query))
+    if starts is None and len(tables) != len(query):
         raise ValueError(
-            f"block_tables has room for {batch} sequences of {capacity} tokens, but must stay "
-            "below 2**30 tokens in a row and 2**34 in all; narrow it, or split the batch"
+            f"block_tables must be [{len(query)}, M], a row for each sequence of query, got shape "
+            f"{tables.shape}; pad short rows with -1"
         )
-    output = Buffer((*query.shape[:3], cache.spec._widths[1]), query.dtype, by_head=True)
-    return Call("attend", attention(query, cache, tables, lengths, layer, output, options), output)
+    index = arguments.layer(layer, spec.num_layers)
+    scale, scales = _scale(spec.head_dim**-0.5 if scale is None else scale)
+    window, windows = _window(MAX_INDEX if window is None else window)
+    mask_width, masks = (0, None) if mask is None else _mask(mask, query)
+    sinks = None if sinks is None else _sinks(sinks, query)
+    options = plan.Options(
+        scale=scale,
+        window=window,
+        soft_cap=0.0 if soft_cap is None else _soft_cap(soft_cap),
+        mask_width=mask_width,
+        batch_invariant=_flag("batch_invariant", batch_invariant),
+        return_lse=_flag("return_lse", return_lse),
+        first_kernel=kernels.first_choice.get(),
+    )
+    if not (query.size and lengths.size):
+        output = jnp.zeros_like(query, shape=(*query.shape[:-1], spec._widths[1]))
+        lse = jnp.full_like(query, -jnp.inf, jnp.float32)[..., 0]
+        return (output, lse) if return_lse else output
+    checks.below(tables, name="block_tables", limit=cache.num_blocks)
+    checks.below(lengths, name="lengths", limit=tables.shape[1] * spec.block_size + 1)
+    checks.below(index, name="layer", limit=spec.num_layers)
+    if not tables.size:
+        tables = jnp.full_like(lengths, -1)[:, None]
+
+    operands = plan.Operands(
+        ByHead(query), tables, lengths, index, starts, masks, ByHead(sinks), scales, windows
+    )
+    call = _attend_by_sequence if starts is None and sinks is None else _attend
+    output, lse = call(cache, operands, options=options)
+    return (output, lse[..., 0]) if return_lse else output
 
 
 def _check_cache(cache: Cache) -> None:
@@ -130,34 +111,85 @@ def _check_cache(cache: Cache) -> None:
         raise ValueError(
             "cache has no V, which attend needs; use jaxkv.load and your own attention"
         )
-    if not isinstance(spec.format, Scaled) and spec._dtype not in _FLOATS:
+    if spec._plain and spec._dtype not in PLAIN_FLOATS:
         raise TypeError(
             f"cache must hold float32, bfloat16, float16, FP8 or a Scaled format, got "
             f"{spec._dtype}; use jaxkv.load and your own attention"
         )
 
 
-def _check_shapes(query: jax.Array, cache: Cache, tables: jax.Array, lengths: jax.Array) -> None:
-    heads, width = cache.spec.num_heads, cache.spec.head_dim
+def _query(given: Any, cache: Cache, flat: bool) -> jax.Array:
+    query, heads, width = jnp.asarray(given), cache.spec.num_heads, cache.spec.head_dim
     if query.dtype not in VALUES:
         raise TypeError(f"query must be float32, bfloat16 or float16, got {query.dtype}; cast it")
-    if query.ndim != 4 or query.shape[2] % heads or query.shape[3] != width:
-        fix = "use query[:, None] for one token" if query.ndim == 3 else "check the cache's spec"
+    if query.ndim != 4 - flat or query.shape[-2] % heads or query.shape[-1] != width:
+        fixes = {
+            (3, False): "use query[:, None] for one token each, or pass query_starts",
+            (4, True): "merge its first two axes, or leave out query_starts",
+        }
+        fix = fixes.get((query.ndim, flat), "check the cache's spec")
         raise ValueError(
-            f"query must be [B, T, Hq, {width}] with Hq a multiple of the cache's {heads} heads, "
-            f"got shape {query.shape}; {fix}"
+            f"query must be [{'N' if flat else 'B, T'}, Hq, {width}] with Hq a multiple of the "
+            f"cache's {heads} heads, got shape {query.shape}; {fix}"
         )
-    batch = query.shape[0]
-    if tables.ndim != 2 or len(tables) != batch:
+    return query
+
+
+def _scale(value: Any) -> tuple[float, jax.Array | None]:
+    """The static value, and the traced one that replaces it."""
+    if not isinstance(value, jax.Array):
+        return _number("scale", value), None
+    if value.shape or jnp.iscomplexobj(value):
+        raise TypeError(f"scale must be one real number, got {value.dtype}{list(value.shape)}")
+    return 1.0, value.astype(jnp.float32)
+
+
+def _window(value: Any) -> tuple[int, jax.Array | None]:
+    """The static value, and the traced one that replaces it."""
+    if not isinstance(value, jax.Array):
+        is_integer = isinstance(value, int | np.integer)
+        return arguments.count("window", min(int(value), MAX_INDEX) if is_integer else value), None
+    if value.shape:
+        raise TypeError(f"window must be one integer, got an array of shape {value.shape}")
+    return MAX_INDEX, arguments.indices("window", value)
+
+
+def _soft_cap(value: Any) -> float:
+    if not (cap := _number("soft_cap", value)) >= 2**-126:
+        raise ValueError(f"soft_cap must be positive, got {value}; pass None for no cap")
+    return cap
+
+
+def _sinks(given: ArrayLike, query: jax.Array) -> jax.Array:
+    """As float32 `[Hq, 1]`."""
+    sinks = jnp.asarray(given)
+    if sinks.dtype == bool or jnp.iscomplexobj(sinks):
+        raise TypeError(f"sinks must be floats, got {sinks.dtype}; cast them")
+    if sinks.shape != query.shape[-2:-1]:
         raise ValueError(
-            f"block_tables must be [{batch}, M], a row for each sequence of query, got shape "
-            f"{tables.shape}; pad short rows with -1"
+            f"sinks must be [{query.shape[-2]}], one logit for each query head, got shape "
+            f"{sinks.shape}; pass this layer's, flattened"
         )
-    if lengths.shape != (batch,):
+    return sinks.astype(jnp.float32)[:, None]
+
+
+def _mask(given: ArrayLike, query: jax.Array) -> tuple[int, jax.Array]:
+    """Its width, and its rows as the bits of four words."""
+    mask, flat = jnp.asarray(given), query.ndim == 3
+    if mask.dtype != bool:
+        raise TypeError(f"mask must be booleans, true where a token sees, got {mask.dtype}")
+    if mask.shape[:-1] != query.shape[:-2] or not (flat or mask.shape[-1] == query.shape[1]):
+        shape = f"{len(query)}, W" if flat else f"{len(query)}, {query.shape[1]}, {query.shape[1]}"
         raise ValueError(
-            f"lengths must be [{batch}], one for each sequence of query, got shape "
-            f"{lengths.shape}; give padded sequences length 0"
+            f"mask must be [{shape}], with a column for each query token of a sequence, got shape "
+            f"{mask.shape}; leave out the earlier tokens, which are always visible"
         )
+    if (width := mask.shape[-1]) > plan.MAX_MASK_WIDTH:
+        raise ValueError(f"mask may have {plan.MAX_MASK_WIDTH} columns, got {width}; use fewer")
+    padding = [(0, 0)] * (mask.ndim - 1) + [(0, plan.MAX_MASK_WIDTH - width)]
+    words = jnp.pad(replicated(mask), padding).reshape(*mask.shape[:-1], 4, 32)
+    bits = jnp.broadcast_to(1 << np.arange(32, dtype=np.uint32), words.shape)
+    return width, jnp.where(words, bits, 0).sum(-1, dtype=jnp.uint32)
 
 
 def _number(name: str, value: Any) -> float:
@@ -170,3 +202,9 @@ def _number(name: str, value: Any) -> float:
     if not math.fabs(number) < 2**127:
         raise ValueError(f"{name} must be finite in float32, got {number}; None gives the default")
     return number
+
+
+def _flag(name: str, value: Any) -> bool:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be a Python bool; close over it, or mark it static")
+    return bool(value)

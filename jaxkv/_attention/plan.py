@@ -1,103 +1,143 @@
-"""Plans attention that reads the pages in place."""
+"""Plans attention that reads the pages in place: its kernel, and its scratch."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
+from jaxkv._attention import kernels
 from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import Cache
 from jaxkv._cache.kv_view import KvView, kv_views
+from jaxkv._xla.call import Call
 
-MOST_TOKENS = 8
-HEAD_STEP, WIDEST_HEAD = 16, 256
-"""`kHeadStep` and `kWidestHead` in cc/core/attend.h."""
-QUERIES = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16)))
-CODES = (*QUERIES, *map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8)))
+MAX_MASK_WIDTH = 128
+"""32 times `kMaskWords` in cc/attention/params.h."""
 
-_ROWS = 8  # query rows of one head that a warp serves, at the least
-_BUSY_WARPS = 2048  # enough for the largest GPUs
-_LEAST_SHARE = 16  # tokens
+_SCHEDULE_BYTES = 128  # `kScheduleBytes` there
+_SEGMENT = 2048  # `kSegment` in cc/attention/schedule.h
+_SCRATCH_BYTES = 32 << 20  # for partial results, and again for carries
+
+
+class Operands(NamedTuple):
+    """Arrays while tracing, and buffers while planning. A traced scalar may be one for each row."""
+
+    query: Any
+    tables: Any
+    lengths: Any
+    layers: Any
+    starts: Any
+    masks: Any
+    sinks: Any
+    scales: Any
+    windows: Any
 
 
 class Options(NamedTuple):
     scale: float
     window: int
     soft_cap: float  # 0 for none
+    mask_width: int
+    batch_invariant: bool
+    return_lse: bool
+    first_kernel: str
 
 
 class Attention(NamedTuple):
-    """`Attention` in cc/core/attend.h."""
+    """`AttentionParams` in cc/attention/params.h."""
 
+    kernel: str
     key: KvView
     value: KvView
     block_size: int
     batch: int
-    tokens: int
+    num_tokens: int
     group: int
     table_width: int
     scale: float
     window: int
     soft_cap: float
-    type: np.dtype
-    workers: int
-    layers: Buffer | None
+    mask_width: int
+    batch_invariant: bool
+    dtype: np.dtype
+    query: Buffer
     tables: Buffer
     lengths: Buffer
-    query: Buffer
+    layers: Buffer | None
+    starts: Buffer | None
+    masks: Buffer | None
+    sinks: Buffer | None
+    scales: Buffer | None
+    windows: Buffer | None
     output: Buffer
-    scratch: Buffer
+    lse: Buffer | None
+    schedule: Buffer
+    partial_rows: int
+    partials: Buffer
+    carry_rows: int
+    carries: Buffer
 
 
-def attention(
-    query: Buffer,
-    cache: Cache,
-    tables: Buffer,
-    lengths: Buffer,
-    layer: Buffer | None,
-    output: Buffer,
-    options: Options,
-) -> Attention | None:
-    """None for a call that the kernel does not serve."""
-    spec, (batch, tokens, heads, _) = cache.spec, query.shape
-    if tokens > MOST_TOKENS or query.dtype not in QUERIES or cache.arrays[0].dtype not in CODES:
-        return None
-    key, value = kv_views(cache)
-    if not (_is_readable(key) and _is_readable(value)):
-        return None
+def attend(cache: Cache, operands: Operands, *, options: Options) -> Call:
+    spec, query, (batch, table_width) = cache.spec, operands.query, operands.tables.shape
+    num_tokens, group = math.prod(query.shape[:-2]), query.shape[-2] // spec.num_heads
+    capacity, rows = table_width * spec.block_size, num_tokens * query.shape[-2]
+    if capacity >= 2**30 or batch * (capacity + 512) >= 2**34:
+        raise ValueError(
+            f"block_tables has room for {batch} sequences of {capacity} tokens, but must stay "
+            "below 2**30 tokens in a row and 2**34 in all; narrow it, or split the batch"
+        )
+    if rows > 2**30:
+        raise ValueError(f"query may have 2**30 tokens times heads, got {rows}; split the batch")
 
-    # Scratch bounds the workers. The launch takes as many of them as its GPU holds at once.
-    group, capacity = heads // spec.num_heads, tables.shape[1] * spec.block_size
-    units = spec.num_heads * -(-tokens * group // _ROWS)
-    workers = min(-(-_BUSY_WARPS // units), batch * -(-capacity // _LEAST_SHARE))
-    floats = workers * 2 * tokens * heads * (value.width + 4) + 2 * batch
-    return Attention(
-        key=key,
-        value=value,
+    views, tokens = kv_views(cache), None if operands.starts else query.shape[1]
+    masked = operands.masks is not None
+    request = kernels.Request(query.dtype, tokens, masked, options.batch_invariant, views)
+    kernel = kernels.choose(request, options.first_kernel)
+
+    # Kernels split the work no further than scratch allows. These sizes serve the largest GPUs.
+    width = -(-views[1].width // 4) * 4 + 4
+    most_rows = max(_SCRATCH_BYTES // 4 // width, 128)
+    if kernel == "decode":  # Each of 2,048 warps has 8 rows, of two unfinished sequences.
+        groups = spec.num_heads * -(-query.shape[1] * group // 8)
+        partial_rows = 2 * rows // batch * min(-(-2048 // groups), batch * -(-capacity // 16))
+    else:
+        partial_rows = min(rows * min(capacity // 64, 128), most_rows)
+    carry_rows = 0
+    if options.batch_invariant and capacity > _SEGMENT:  # A tile for each thread block.
+        tiles = batch * spec.num_heads + rows // 64
+        carry_rows = min(128 * tiles * -(-capacity // _SEGMENT), 40960, most_rows)
+
+    def floats(*shape: int, by_head: bool = False) -> Buffer:
+        return Buffer(shape, np.dtype(np.float32), by_head=by_head)
+
+    output = Buffer((*query.shape[:-1], views[1].width), query.dtype, by_head=True)
+    lse = floats(*query.shape[:-1], 1, by_head=True) if options.return_lse else None
+    plan = Attention(
+        kernel=kernel,
+        key=views[0],
+        value=views[1],
         block_size=spec.block_size,
         batch=batch,
-        tokens=tokens,
+        num_tokens=num_tokens,
         group=group,
-        table_width=tables.shape[1],
-        **options._asdict(),
-        type=query.dtype,
-        workers=workers,
-        layers=layer,
-        tables=tables,
-        lengths=lengths,
-        query=query,
+        table_width=table_width,
+        scale=options.scale,
+        window=options.window,
+        soft_cap=options.soft_cap,
+        mask_width=options.mask_width,
+        batch_invariant=options.batch_invariant,
+        dtype=query.dtype,
+        **operands._asdict(),
         output=output,
-        scratch=Buffer((floats,), np.dtype(np.float32)),
+        lse=lse,
+        schedule=floats(batch + 1, _SCHEDULE_BYTES // 4),
+        partial_rows=partial_rows,
+        partials=floats(max(partial_rows, 1), width),
+        carry_rows=carry_rows,
+        carries=floats(max(carry_rows, 1), width),
     )
-
-
-def _is_readable(part: KvView) -> bool:
-    """Whether each row is one run of 16-byte words that fits a warp's registers."""
-    codes = part.codes
-    strides = (digit.stride for digit in (codes.layer, codes.head, *codes.slot))
-    return (
-        part.width % HEAD_STEP == 0
-        and part.width <= WIDEST_HEAD
-        and codes.column == ((part.width, part.code.itemsize),)
-        and all(offset % 16 == 0 for offset in (codes.address.base, *strides))
-    )
+    # The call's name shows in a lowered program whether it runs on tensor cores.
+    fast = None if kernel == "generic" else "attend"
+    slow = kernels.why_slow(request)
+    return Call("generic_attend", plan, (output, lse), gpu_target=fast, gpu_warning=slow)

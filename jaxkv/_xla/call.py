@@ -11,6 +11,10 @@ VERSION = 2
 """`kPlanVersion` in cc/xla/module.cc. Exported programs carry their plans between releases."""
 
 
+class SlowPathWarning(UserWarning):
+    """No fast kernel serves a call that was lowered for a GPU. The text says what to change."""
+
+
 class Call(NamedTuple):
     """What a planner returns.
 
@@ -20,6 +24,8 @@ class Call(NamedTuple):
         results: A pytree of buffers. An operand among them is updated in place.
         ordered: Whether XLA must keep the call even if nothing uses its results.
         of_indices: The results that no cache affects. Inside `shard_map` they do not vary with one.
+        gpu_target: Replaces `target` on a GPU.
+        gpu_warning: The text of a `SlowPathWarning`.
     """
 
     target: str
@@ -27,6 +33,8 @@ class Call(NamedTuple):
     results: Any
     ordered: bool = False
     of_indices: tuple[Buffer, ...] = ()
+    gpu_target: str | None = None
+    gpu_warning: str | None = None
 
 
 def attributes(plan: Any, place: Callable[[Buffer], int]) -> Any:

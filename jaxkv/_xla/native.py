@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 from typing import Any
 
 import jax
@@ -38,7 +39,7 @@ def require_cuda(devices: list[Any]) -> None:
             "`JAXKV_CUDA=ON pip install --force-reinstall --no-deps .` in its checkout"
         )
     _cuda.require_driver()
-    oldest = min(int(name.split("-")[0].rstrip("af")) for name in _cuda.architectures.split())
+    oldest = min(map(int, re.findall(r"\d+", _cuda.architectures)))
     for device in devices:
         if float(getattr(device, "compute_capability", "inf")) * 10 < oldest:
             raise RuntimeError(

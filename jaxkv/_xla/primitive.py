@@ -1,6 +1,7 @@
 """Turns a planner into a JAX primitive, with shape, lowering, batching and sharding rules."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import on_host
 from jaxkv._xla import native as _native
 from jaxkv._xla import sharding, unstable
-from jaxkv._xla.call import VERSION, Call, attributes
+from jaxkv._xla.call import VERSION, Call, SlowPathWarning, attributes
 
 
 class Signature(NamedTuple):
@@ -124,7 +125,9 @@ class Operation:
             )
         return types
 
-    def _lower(self, ctx: Any, *values: Any, signature: Signature, split: Any) -> Sequence[Any]:
+    def _lower(
+        self, ctx: Any, *values: Any, signature: Signature, split: Any, gpu: bool = False
+    ) -> Sequence[Any]:
         if split:
             return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(ctx, *values)
         operands, results, call = self._planned(signature, ctx.avals_in)
@@ -142,7 +145,7 @@ class Operation:
         avals |= zip(results, ctx.avals_out)
         avals_out = [avals.get(x) or jax.core.ShapedArray(x.shape, x.dtype) for x in outputs]
         rule = jax.ffi.ffi_lowering(
-            f"jaxkv_{call.target}",
+            f"jaxkv_{call.gpu_target if gpu and call.gpu_target else call.target}",
             operand_output_aliases={at: at for at in range(len(updated))},
             has_side_effect=call.ordered,
         )
@@ -153,8 +156,10 @@ class Operation:
         return [known[x] for x in results]
 
     def _lower_for_cuda(self, ctx: Any, *values: Any, **parameters: Any) -> Sequence[Any]:
+        if text := self._planned(parameters["signature"], ctx.avals_in).call.gpu_warning:
+            warnings.warn(text, SlowPathWarning, stacklevel=1)
         _native.require_cuda(jax.local_devices())
-        return self._lower(ctx, *values, **parameters)
+        return self._lower(ctx, *values, gpu=True, **parameters)
 
     def _batch(
         self, leaves: Sequence[Any], axes: Sequence[int | None], *, signature: Signature, split: Any

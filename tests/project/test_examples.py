@@ -46,30 +46,31 @@ def real_model():
 
 
 def serve(model, prompts, max_tokens, limits):
-    """Runs the engine to the end, and checks that every kind of move happened."""
+    """Runs the engine to the end, and checks that every kind of move and a mixed step happened."""
     server = engine.Engine(model, limits)
     sequences = [server.scheduler.add(prompt, max_tokens) for prompt in prompts]
+    steps = []
     while server.scheduler.num_unfinished:
-        server.step()
+        steps.append([len(positions) for _, positions in server.step().rows])
+    assert any(min(counts) == 1 < max(counts) for counts in steps if counts)
     stats = server.scheduler.stats
     assert stats.shared and stats.copied and stats.offloaded and stats.restored
     return sequences
 
 
 @pytest.mark.parametrize("weights", ["random", "real"])
-def test_engine_equals_a_dense_pass_and_compiles_once(weights, request, caplog):
+def test_engine_equals_a_dense_pass_and_compiles_two_sizes(weights, request, caplog):
     if weights == "real":
         model, tokenizer = checkpoint.load(request.getfixturevalue("real_model"), np.float32)
         texts, max_tokens, limits = generate.PROMPTS[:4], 12, Limits(21, 14, 4, batch_size=3)
     else:
         model, tokenizer = random_llama(np.float32), ByteTokenizer()
         texts, max_tokens, limits = generate.PROMPTS, 48, Limits(16, 8)
-    engine.prefill.clear_cache()
-    engine.decode.clear_cache()
+    engine.step.clear_cache()
     with jax.log_compiles():
         sequences = serve(model, map(tokenizer.encode_chat, texts), max_tokens, limits)
     compiled = collections.Counter(re.findall(r"Compiling jit\((\w+)\)", caplog.text))
-    assert compiled["prefill"] == compiled["decode"] == 1
+    assert compiled["step"] == 2
 
     # Each token is the dense model's choice after those before it, so greedy decoding agrees.
     model = jax.device_get(model)
@@ -83,11 +84,10 @@ def test_engine_equals_a_dense_pass_and_compiles_once(weights, request, caplog):
 @needs_barriers
 def test_engine_steps_are_in_place():
     server = engine.Engine(random_llama(np.float32), Limits(64, 4))
-    batch = engine.Batch.of(Plan(), server.limits)
+    batch = engine.Batch.of(Plan(), server.limits, 35)
     moves = np.full((2, 4), -1, np.int32)
-    jaxkv.testing.assert_in_place(engine.prefill, server.cache, server.model, batch)
     jaxkv.testing.assert_in_place(
-        engine.decode, server.cache, server.host, server.model, batch, moves, moves
+        engine.step, server.cache, server.host, server.model, batch, moves, moves
     )
 
 
@@ -107,6 +107,7 @@ def test_scheduler_never_loses_a_token_or_a_block(seed):
         while scheduler.num_unfinished:
             plan = scheduler.plan()
             assert plan.rows or plan.offload or plan.restore
+            assert sum(len(positions) for _, positions in plan.rows) <= limits.step_sizes[-1]
             move(device, host, plan.offload)
             move(device, device, plan.copy)
             device[plan.zero] = None

@@ -1,139 +1,157 @@
-// Decode attention: one kernel attends to shares of the sequences, and one joins their results.
-// Every sum has a fixed order, so equal calls give equal bytes.
+// Attention for a few query tokens in each sequence, where memory sets the time and a launch
+// counts.
+//
+// A tile is 16 or 32 keys of one head by 8 or 16 rows, and each of a thread block's four warps runs
+// its own, in at most 16 KiB of shared memory. One kernel attends to even splits of the batch's
+// keys, and one merges their results. Every sum has a fixed order, so equal calls give equal bytes.
 #include <algorithm>
 
 #include "attention/decode/mainloop.h"
-#include "attention/partial.h"
+#include "attention/kernels.h"
+#include "gpu/launch.h"
 
 namespace jaxkv {
 namespace {
 
 // Two thread blocks of four warps on each multiprocessor keep enough bytes in flight.
 constexpr int kWarps = 4, kResident = 2;
-// The most warps that join one line, and the workers that each of them reads at once.
-constexpr int kJoinWarps = 16, kAtOnce = 4;
+// The most warps that merge one row, and the splits that each of them reads at once.
+constexpr int kMergeWarps = 16, kAtOnce = 4;
 
-// A thread block serves a few units for one worker, with a team of warps for each, which take turns
-// at the tiles.
+__device__ SplitRange* split_ranges(const AttentionParams& a) {
+  return reinterpret_cast<SplitRange*>(a.schedule);
+}
+
+// A split leaves at most two sequences unfinished: its first, and its last, which it opens.
+__device__ float* partial_row(const AttentionParams& a, uint32_t split, bool opens, uint32_t row) {
+  return a.partials +
+         uint64_t{(2 * split + opens) * rows_per_sequence(a) + row} * a.partial_width();
+}
+
+__device__ __forceinline__ void finish(const AttentionParams& a, const Partial& result,
+                                       uint32_t sequence, uint32_t row, uint32_t column) {
+  const bool exists = a.sinks && a.sequence(sequence).prefix + int32_t(row / a.query_heads()) >= 0;
+  result.finish(a, sequence * rows_per_sequence(a) + row, column, exists);
+}
+
+// A thread block serves a few row groups of one split. A group's warps take turns at its tiles.
 template <class Tile>
 __global__ void __launch_bounds__(kWarps* kWarp, kResident)
-    attend_shares(const __grid_constant__ Attention a, uint32_t team_log2) {
-  extern __shared__ __align__(128) char shared[];
-  auto* desks = reinterpret_cast<Desk<Tile>*>(shared);
-  uint32_t warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0), worker = blockIdx.y;
-  uint32_t team = 1 << team_log2, turn = warp & (team - 1);
-  Rows rows(a, (blockIdx.x * kWarps + warp) >> team_log2, Tile::kRows);
+    decode_kernel(const __grid_constant__ AttentionParams a, uint32_t log_warps_per_group) {
+  auto& storage = shared_storage<SharedStorage<Tile>[kWarps]>();
+  const uint32_t warp = uniform(threadIdx.x / kWarp), split = blockIdx.y;
+  const uint32_t warps = 1 << log_warps_per_group, turn = warp & (warps - 1);
+  const RowGroup rows(a, (blockIdx.x * kWarps + warp) >> log_warps_per_group, Tile::kRows);
+  if (TUNE(EARLY, 1)) let_next_kernel_start();
 
-  Schedule<Tile::kTokens> schedule(a, worker, team);
+  EvenSplit<Tile::kTokens> schedule(a, split, gridDim.y, warps);
   for (Segment s; schedule.next(s);) {
-    bool opens = worker == s.holders.first, alone = s.holders.first == s.holders.last;
-    if (opens && blockIdx.x == 0 && threadIdx.x == 0) a.holders[s.sequence] = s.holders;
-    Pass<Tile> pass(a, rows, s, desks[warp]);
-    pass.run(s.begin + turn * Tile::kTokens, team * Tile::kTokens);
-    pass.save();
+    const bool opens = split == s.splits.first, alone = s.splits.first == s.splits.last;
+    if (opens && blockIdx.x == 0 && threadIdx.x == 0) split_ranges(a)[s.sequence] = s.splits;
+    Mainloop<Tile> mainloop(a, rows, s, storage[warp]);
+    mainloop.run(s.begin + turn * Tile::kTokens, warps * Tile::kTokens);
+    mainloop.save();
     __syncthreads();
 
-    _Pragma("unroll 1") for (uint32_t r = turn; r < Tile::kRows && rows.token(a, r) < a.tokens;
-                             r += team) {
-      uint32_t line = rows.line(a, r);
-      _Pragma("unroll 1") for (uint32_t column = 4 * lane(); column < a.value.width;
-                               column += 4 * kWarp) {
+    JAXKV_NO_UNROLL
+    for (uint32_t r = turn; r < Tile::kRows && rows.token(a, r) < a.tokens; r += warps) {
+      const uint32_t row = rows.row(a, r);
+      JAXKV_NO_UNROLL
+      for (uint32_t column = 4 * lane(); column < a.value.width; column += 4 * kWarp) {
         Partial all;
-        _Pragma("unroll 1") for (uint32_t w = warp - turn; w < warp - turn + team; ++w) {
-          all.join(Partial::load(desks[w].partials[r], column, Tile::kWidth));
+        JAXKV_NO_UNROLL
+        for (uint32_t w = warp - turn; w < warp - turn + warps; ++w) {
+          all.merge(Partial::load(storage[w].partials[r], column, Tile::kWidth));
         }
-        alone ? all.finish(a, uint64_t{s.sequence} * a.lines() + line, column)
-              : all.store(a.partial(worker, opens, line), column, a.value.width);
+        alone ? finish(a, all, s.sequence, row, column)
+              : all.store(partial_row(a, split, opens, row), column, a.value.width);
       }
     }
     __syncthreads();
   }
 }
 
-// A thread block for 128 columns of `blockDim.z` lines. A line's warps take turns at the workers.
-__global__ void __launch_bounds__(kJoinWarps* kWarp)
-    join_shares(const __grid_constant__ Attention a, Divisor lines) {
-  __shared__ alignas(16) float shared[kJoinWarps][4 * kWarp + 4];
-  uint32_t index = blockIdx.x * blockDim.z + threadIdx.z, turn = threadIdx.y, team = blockDim.y;
-  uint32_t column = 4 * (blockIdx.y * kWarp + lane()), line = index % lines;
-  Workers holders = index / lines < a.batch ? a.holders[index / lines] : Workers{};
-  bool wanted = holders.first != holders.last && column < a.value.width;
+// A thread block for 128 columns of `blockDim.z` rows. A row's warps take turns at the splits.
+__global__ void __launch_bounds__(kMergeWarps* kWarp)
+    merge_splits(const __grid_constant__ AttentionParams a, Divisor rows) {
+  __shared__ alignas(16) float shared[kMergeWarps][4 * kWarp + 4];
+  const uint32_t index = blockIdx.x * blockDim.z + threadIdx.z, turn = threadIdx.y;
+  const uint32_t warps = blockDim.y, column = 4 * (blockIdx.y * kWarp + lane());
+  const uint32_t sequence = index / rows, row = index % rows;
+  await_previous_kernel();
+  const SplitRange splits = sequence < a.batch ? split_ranges(a)[sequence] : SplitRange{};
+  const bool wanted = splits.first != splits.last && column < a.value.width;
 
   Partial all;
-  for (uint32_t w = holders.first + turn; wanted && w <= holders.last;) {
+  for (uint32_t s = splits.first + turn; wanted && s <= splits.last;) {
     Partial some[kAtOnce];
     JAXKV_UNROLL
-    for (int i = 0; i < kAtOnce; ++i, w += team) {
-      if (w > holders.last) continue;
-      some[i] = Partial::load(a.partial(w, w == holders.first, line), column, a.value.width);
+    for (int i = 0; i < kAtOnce; ++i, s += warps) {
+      if (s > splits.last) continue;
+      some[i] = Partial::load(partial_row(a, s, s == splits.first, row), column, a.value.width);
     }
     JAXKV_UNROLL
-    for (const Partial& one : some) all.join(one);
+    for (const Partial& one : some) all.merge(one);
   }
-  auto* partials = shared + threadIdx.z * team;
+  auto* partials = shared + threadIdx.z * warps;
   if (wanted && turn > 0) all.store(partials[turn], 4 * lane(), 4 * kWarp);
   __syncthreads();
   if (!wanted || turn > 0) return;
-  for (uint32_t w = 1; w < team; ++w) all.join(Partial::load(partials[w], 4 * lane(), 4 * kWarp));
-  all.finish(a, index, column);
+  for (uint32_t w = 1; w < warps; ++w) all.merge(Partial::load(partials[w], 4 * lane(), 4 * kWarp));
+  finish(a, all, sequence, row, column);
 }
 
-void launch_join(const Attention& a, Stream stream) {
-  uint32_t team = std::min<int64_t>(ceil_div(a.workers, int64_t{kAtOnce} * a.batch), kJoinWarps);
-  uint32_t lines = std::max(kJoinWarps / 2 / team, 1u);
-  dim3 blocks(ceil_div(a.batch * a.lines(), lines), ceil_div(a.value.width, 4 * kWarp));
-  launch(join_shares, {blocks, {kWarp, team, lines}}, stream, a, Divisor(a.lines()));
+void launch_merge_splits(const AttentionParams& a, uint32_t splits, Stream stream) {
+  const uint32_t warps = least<int64_t>(ceil_div(splits, int64_t{kAtOnce} * a.batch), kMergeWarps);
+  const uint32_t rows = greatest(kMergeWarps / 2 / warps, 1u);
+  const dim3 blocks(ceil_div(a.batch * rows_per_sequence(a), rows),
+                    ceil_div(a.value.width, 4 * kWarp));
+  launch_early(merge_splits, {blocks, {kWarp, warps, rows}}, stream, a,
+               Divisor(rows_per_sequence(a)));
 }
 
 template <class Tile>
-void launch_attention(Attention a, Stream stream) {
-  uint32_t units = a.key.codes.heads * ceil_div(a.tokens * a.group.value, Tile::kRows);
-  uint32_t warps = multiprocessors() * kResident * kWarps;
-  // Starting on a sequence stalls a whole team, so a large batch gets more and smaller ones.
-  uint32_t team = kWarps;
-  while (team > 1 && 4 * (warps / units / team) < a.batch && units * team / 2 % kWarps == 0) {
-    team /= 2;
+void launch_decode(const AttentionParams& a, Stream stream) {
+  const uint32_t groups = a.heads() * ceil_div(a.tokens * a.group.value, Tile::kRows);
+  const uint32_t all_warps = multiprocessors() * kResident * kWarps;
+  // All of a group's warps wait while it starts on another sequence. A large batch has many such
+  // starts, so it gets more splits with fewer warps each.
+  uint32_t warps = kWarps;
+  while (warps > 1 && 4 * (all_warps / groups / warps) < a.batch &&
+         groups * warps / 2 % kWarps == 0) {
+    warps /= 2;
   }
-  a.workers = std::clamp(warps / units / team, 1u, a.workers);
-
-  auto kernel = attend_shares<Tile>;
-  constexpr int kShared = kWarps * sizeof(Desk<Tile>);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared));
-  launch(kernel, {{units * team / kWarps, a.workers}, kWarps * kWarp, kShared}, stream, a,
-         ceil_log2(team));
-  if (a.workers > 1) launch_join(a, stream);
+  const uint32_t most = greatest(a.partial_rows / 2 / rows_per_sequence(a), 1u);
+  const uint32_t splits = std::clamp(all_warps / groups / warps, 1u, most);
+  const Grid grid{
+      {groups * warps / kWarps, splits}, kWarps * kWarp, kWarps * sizeof(SharedStorage<Tile>)};
+  launch(decode_kernel<Tile>, grid, stream, a, ceil_log2(warps));
+  if (splits > 1) launch_merge_splits(a, splits, stream);
 }
 
-// Two groups of rows read K and V once, where registers allow.
+// Two groups of 8 rows read K and V once, where registers allow.
 template <class T, int Width>
-void launch_for_width(const Attention& a, Stream stream) {
+void launch_for_width(const AttentionParams& a, Stream stream) {
   constexpr int kMostGroups = Width <= 128 ? 2 : 1;
-  a.tokens* a.group.value > 8 ? launch_attention<Tile<T, Width, kMostGroups>>(a, stream)
-                              : launch_attention<Tile<T, Width, 1>>(a, stream);
+  const bool many_rows = a.tokens * a.group.value > 8;
+  many_rows ? launch_decode<Tile<T, Width, kMostGroups>>(a, stream)
+            : launch_decode<Tile<T, Width, 1>>(a, stream);
 }
 
 }  // namespace
 
-void attend(const Attention& a, Stream stream) {
-  uint32_t width = std::max(a.key.width, a.value.width);
-  auto with = [&](auto type) {
-    using T = decltype(type);
+void attend_decode(const AttentionParams& a, Stream stream) {
+  const uint32_t width = greatest(a.key.width, a.value.width);
+  visit<8, 16>(a.key.code, [&](auto code) {
+    using T = decltype(code);
+#ifdef ONLY_MAIN
+    launch_for_width<T, 128>(a, stream);
+#else
     width <= 64    ? launch_for_width<T, 64>(a, stream)
     : width <= 128 ? launch_for_width<T, 128>(a, stream)
                    : launch_for_width<T, 256>(a, stream);
-  };
-  switch (a.key.code) {
-    case Code::kBF16:
-      return with(BF16{});
-    case Code::kF16:
-      return with(F16{});
-    case Code::kE4M3:
-      return with(E4M3{});
-    case Code::kE5M2:
-      return with(E5M2{});
-    default:
-      return with(I8{});
-  }
+#endif
+  });
 }
 
 }  // namespace jaxkv

@@ -3,49 +3,56 @@
 
 #include "attention/decode/schedule.h"
 #include "attention/decode/softmax.h"
-#include "attention/params.h"
 
 namespace jaxkv {
 
-// The rows of a head are its query heads for the first token, then for the second, and so on.
-// A unit is as many of them as one warp serves.
-struct Rows {
+// As many of one head's packed rows as a warp serves.
+struct RowGroup {
   uint32_t head, first;
 
-  __device__ Rows(const Attention& a, uint32_t unit, uint32_t count) {
-    uint32_t units = (a.tokens * a.group.value + count - 1) / count;
-    head = unit / units;
-    first = unit % units * count;
+  __device__ RowGroup(const AttentionParams& a, uint32_t index, uint32_t rows) {
+    uint32_t groups = (a.tokens * a.group.value + rows - 1) / rows;
+    head = index / groups;
+    first = index % groups * rows;
   }
   // `a.tokens` or more for a row that does not exist.
-  __device__ uint32_t token(const Attention& a, uint32_t r) const { return (first + r) / a.group; }
-  __device__ uint32_t line(const Attention& a, uint32_t r) const {
-    return (token(a, r) * a.key.codes.heads + head) * a.group.value + (first + r) % a.group;
+  __device__ uint32_t token(const AttentionParams& a, uint32_t r) const {
+    return (first + r) / a.group;
+  }
+  // Among its sequence's query rows.
+  __device__ uint32_t row(const AttentionParams& a, uint32_t r) const {
+    return (token(a, r) * a.heads() + head) * a.group.value + (first + r) % a.group;
   }
 };
 
+__host__ __device__ inline uint32_t rows_per_sequence(const AttentionParams& a) {
+  return a.tokens * a.query_heads();
+}
+
 // A warp's shared memory: tiles during a pass, and each row's partial result after it.
 template <class Tile>
-union Desk {
+union SharedStorage {
   Tile tiles[2];
   float partials[Tile::kRows][Tile::kWidth + 4];
 };
 
 template <class Tile>
-class Pass {
+class Mainloop {
  public:
-  __device__ Pass(const Attention& a, Rows rows, const Segment& segment, Desk<Tile>& desk)
+  __device__ Mainloop(const AttentionParams& a, RowGroup rows, const Segment& segment,
+                      SharedStorage<Tile>& shared)
       : a(a),
         rows_(rows),
         segment_(segment),
         layer_(a.layers.at(segment.sequence, 0)),
-        desk_(desk) {}
+        window_(max(int32_t(a.windows.at(segment.sequence, a.window)), 0)),
+        shared_(shared) {}
 
   // Attends to the segment's tiles at `begin`, `begin + stride` and so on. Each tile's successor is
   // requested as soon as it is in registers, and the table is read one tile further ahead.
   __device__ __forceinline__ void run(uint32_t begin, uint32_t stride) {
     if (begin >= segment_.end) return;
-    auto &keys = desk_.tiles[0], &values = desk_.tiles[1];
+    auto &keys = shared_.tiles[0], &values = shared_.tiles[1];
     uint32_t first = look_up(begin), block = look_up(begin + stride);
     typename Tile::Query query;
     load_query(query);
@@ -55,7 +62,8 @@ class Pass {
     JAXKV_UNROLL
     for (int group = 0; group < Tile::kGroups; ++group) prepare(group, query[group]);
 
-    _Pragma("unroll 1") for (uint32_t at = begin; at < segment_.end; at += stride) {
+    JAXKV_NO_UNROLL
+    for (uint32_t at = begin; at < segment_.end; at += stride) {
       typename Tile::Fragments fragments;
       typename Tile::Scores scores = {};
       auto tokens = spread(at, next);
@@ -66,7 +74,7 @@ class Pass {
       Tile::score(fragments, query, scores);
       JAXKV_UNROLL
       for (int group = 0; group < Tile::kGroups; ++group) {
-        softmax_[group].weigh(scores[group], sums_[group], tokens, a.window, a.soft_cap);
+        softmax_[group].weigh(scores[group], sums_[group], tokens, window_, a.soft_cap);
       }
       values.template receive<true>(fragments);
       request(values, a.value, next);
@@ -79,7 +87,7 @@ class Pass {
     JAXKV_UNROLL
     for (int i = 0; i < 2 * Tile::kGroups; ++i) {
       int group = i / 2, row = i % 2;
-      float* partial = desk_.partials[8 * group + lane() % 4 * 2 + row];
+      float* partial = shared_.partials[8 * group + lane() % 4 * 2 + row];
       JAXKV_UNROLL
       for (int j = 0; j < 2 * Tile::kSteps; ++j) {
         partial[Tile::sum_column(j / 2, j % 2 * 2)] = sums_[group][j / 2][j % 2 * 2 + row];
@@ -107,7 +115,7 @@ class Pass {
   }
 
   __device__ __forceinline__ Token locate(uint32_t at, uint32_t block) const {
-    bool live = block < a.key.codes.slot.size / a.block_size && layer_ < a.key.codes.layers;
+    bool live = block < a.num_blocks && layer_ < a.key.codes.layers;
     uint32_t slot = live ? block * a.block_size.value + (at + lane()) % a.block_size : 0;
     auto scale = [&](const KvView& part) {
       if (!Tile::kBytewise || part.scale == Scale::kNone || !live) return 1.f;
@@ -139,56 +147,57 @@ class Pass {
     JAXKV_UNROLL
     for (int group = 0; group < Tile::kGroups; ++group) {
       uint32_t r = 8 * group + lane() / 4, width = rows_.token(a, r) < a.tokens ? a.key.width : 0;
-      uint64_t line = uint64_t{segment_.sequence} * a.lines() + rows_.line(a, r);
-      auto* pairs = reinterpret_cast<const uint32_t*>(a.query + line * a.key.width * 2);
-      JAXKV_UNROLL
-      for (int i = 0; i < 2 * Tile::kSteps; ++i) {
-        query[group][i / 2][i % 2] =
-            i / 2 * 16 < width ? __ldg(pairs + Tile::query_column(i / 2, i % 2) / 2) : 0;
+      uint64_t row = segment_.sequence * rows_per_sequence(a) + rows_.row(a, r);
+      auto* values = reinterpret_cast<const uint16_t*>(a.query) + row * a.key.width;
+      auto load = [&](auto pair_at) {
+        JAXKV_UNROLL
+        for (int i = 0; i < 2 * Tile::kSteps; ++i) {
+          query[group][i / 2][i % 2] =
+              i / 2 * 16 < width ? pair_at(values + Tile::query_column(i / 2, i % 2)) : 0;
+        }
+      };
+      if (alignment(a.query) >= 4) {
+        load([](const uint16_t* at) { return __ldg(reinterpret_cast<const uint32_t*>(at)); });
+      } else {
+        load([](const uint16_t* at) { return __ldg(at) | uint32_t{__ldg(at + 1)} << 16; });
       }
     }
   }
 
   __device__ __forceinline__ void prepare(int group, uint32_t (&query)[Tile::kSteps][2]) {
+    const Sequence s = a.sequence(segment_.sequence);
     bool ready = (a.type == Code::kF16) == std::is_same_v<Operand, F16>;
-    float factor = ready ? a.scale : a.scale * convert(query);
+    float factor = ready ? s.scale : s.scale * convert(query);
     JAXKV_UNROLL
     for (int row = 0; row < 2; ++row) {
       uint32_t r = lane() % 4 * 2 + row;
       softmax_[group].factors[row] = __shfl_sync(kWholeWarp, factor, 4 * r);
-      softmax_[group].positions[row] = segment_.length - a.tokens + rows_.token(a, 8 * group + r);
+      softmax_[group].positions[row] = s.prefix + rows_.token(a, 8 * group + r);
     }
   }
 
-  // From one 16-bit type to the other. A row bound for float16 is first divided by a power of two
-  // that brings it into range, which is returned.
+  // From the other 16-bit type. Returns what the row was divided by.
   __device__ __forceinline__ static float convert(uint32_t (&query)[Tile::kSteps][2]) {
     constexpr bool kToF16 = std::is_same_v<Operand, F16>;
-    float amax = 0;
+    QueryRange range;
     JAXKV_UNROLL
-    for (int i = 0; i < 2 * Tile::kSteps; ++i) {
-      Two two = BF16::decode(query[i / 2][i % 2]);
-      amax = fmaxf(amax, fmaxf(fabsf(two.a), fabsf(two.b)));
-    }
-    for (int d : {1, 2}) amax = kToF16 ? fmaxf(amax, __shfl_xor_sync(kWholeWarp, amax, d)) : 1;
-    uint32_t exponent = min(max(to_bits(amax) >> 23, 1u), 253u);
-    float inverse = from_bits((254 - exponent) << 23);
+    for (int i = 0; i < 2 * Tile::kSteps; ++i) range.include(query[i / 2][i % 2]);
+    const float divisor = kToF16 ? range.divisor() : 1;
     JAXKV_UNROLL
     for (int i = 0; i < 2 * Tile::kSteps; ++i) {
       uint32_t& pair = query[i / 2][i % 2];
-      Two two = kToF16 ? BF16::decode(pair) : F16::decode(pair);
-      pair = Operand::encode(two.a * inverse, two.b * inverse);
+      pair = to_operand<Operand>(kToF16 ? Code::kBF16 : Code::kF16, pair, divisor);
     }
-    return from_bits(exponent << 23);
+    return divisor;
   }
 
-  const Attention& a;
-  const Rows rows_;
+  const AttentionParams& a;
+  const RowGroup rows_;
   const Segment segment_;
-  const uint32_t layer_;
-  Desk<Tile>& desk_;
+  const uint32_t layer_, window_;
+  SharedStorage<Tile>& shared_;
   typename Tile::Sums sums_ = {};
-  Softmax<Tile> softmax_[Tile::kGroups];
+  RowSoftmax<Tile> softmax_[Tile::kGroups];
 };
 
 }  // namespace jaxkv

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "attention/decode/tile.h"
+#include "attention/partial.h"
 
 namespace jaxkv {
-
-constexpr float kLog2E = 1.44269504f;
-constexpr float kLowest = -3e38f;  // finite, so that a row with no token yet makes no NaN
 
 // What a lane knows of the tokens g, 8 + g and so on of a tile.
 template <int Count>
@@ -17,7 +15,7 @@ struct Tokens {
 };
 
 template <class Tile>
-struct Softmax {
+struct RowSoftmax {
   static constexpr int kCount = 2 * Tile::kBands;
 
   float factors[2];      // from products to logits
@@ -42,7 +40,8 @@ struct Softmax {
       uint32_t age = positions[row] - tokens.first - 8 * token;
       x = age < window && (tokens.live >> 8 * token & 1) ? x * kLog2E : -INFINITY;
       float scale = fmaxf(fabsf(tokens.value_scales[token]), 0x1p-60f);
-      highest[row] = fmaxf(highest[row], Tile::kBytewise ? x + fast_log2(scale) : x);
+      const float logit = Tile::kBytewise ? x + fast_log2(scale) : x;
+      highest[row] = fmaxf(highest[row], logit - kTopWeight<typename Tile::Operand>);
     });
     if (__any_sync(kWholeWarp, fmaxf(highest[0] - tops[0], highest[1] - tops[1]) > kSlack)) {
       JAXKV_UNROLL
@@ -64,9 +63,6 @@ struct Softmax {
   }
 
  private:
-  // Weights may reach 2**kSlack units, so that few tiles change the unit.
-  static constexpr float kSlack = 6;
-
   __device__ __forceinline__ void raise(int row, float top, float (&sums)[Tile::kSteps][4]) {
     JAXKV_UNROLL
     for (int d = 4; d < kWarp; d *= 2) top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, d));

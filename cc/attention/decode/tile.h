@@ -4,34 +4,9 @@
 // right one. So lane 4 * g + t ends up with results for rows 2 * t and 2 * t + 1 of each group.
 #pragma once
 
-#include "gpu/launch.h"
-#include "gpu/ptx.h"
+#include "attention/operands.h"
 
 namespace jaxkv {
-
-__device__ __forceinline__ uint32_t lane() { return threadIdx.x % kWarp; }
-
-// Four one-byte codes, exactly, as pairs of float16: 0 1 and 2 3, or if `Crossed`, 0 2 and 1 3.
-template <class T, bool Crossed>
-__device__ __forceinline__ void widen(uint32_t codes, uint32_t& first, uint32_t& second) {
-#ifdef JAXKV_HARDWARE_FP8
-  if constexpr (std::is_same_v<T, E4M3>) {
-    return e4m3_to_halves(Crossed ? __byte_perm(codes, 0, 0x3120) : codes, first, second);
-  }
-#endif
-  auto pair = [&](int a, int b) {
-    if constexpr (std::is_same_v<T, I8>) {  // 0x6400 + n is 1024 + n; 0xE480 is -1152
-      uint32_t biased = __byte_perm(codes ^ 0x80808080, 0x64, 0x4040 | b << 8 | a);
-      return fma_halves(biased, 0x3C003C00, 0xE480E480);
-    }
-    uint32_t high = __byte_perm(codes, 0, 0x0404 | b << 12 | a << 4);
-    if constexpr (std::is_same_v<T, E5M2>) return high;
-    uint32_t magnitude = high >> 1 & 0x3F803F80, nan = (magnitude + 0x00800080) & 0x40004000;
-    return fma_halves((high & 0x80008000) | magnitude | nan, 0x5C005C00, 0);  // times 256
-  };
-  first = pair(0, Crossed ? 2 : 1);
-  second = pair(Crossed ? 1 : 2, 3);
-}
 
 // Rows of up to Width codes of type T, for Groups groups of query rows.
 template <class T, int Width, int Groups>
@@ -74,8 +49,8 @@ struct alignas(128) Tile {
       auto start = __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(row), token) + 16 * word;
       JAXKV_UNROLL
       for (int skip = 0; skip < kRowBytes / 16; skip += kLanes) {
-        copy_or_clear(place(token, word) + 16 * skip, reinterpret_cast<char*>(start) + 16 * skip,
-                      (live >> token & 1) && word + skip < words);
+        stream_or_clear(place(token, word) + 16 * skip, reinterpret_cast<char*>(start) + 16 * skip,
+                        (live >> token & 1) && word + skip < words);
       }
     }
     close_copies();
@@ -125,7 +100,7 @@ struct alignas(128) Tile {
   // so that the same word of eight rows covers all banks.
   __device__ __forceinline__ uint32_t place(uint32_t token, uint32_t word) const {
     uint32_t shuffle = kRowBytes < 128 ? token / 2 % 4 : token % 8;
-    return __cvta_generic_to_shared(bytes_) + token * kRowBytes + (word ^ shuffle) * 16;
+    return shared_address(bytes_) + token * kRowBytes + (word ^ shuffle) * 16;
   }
 
   template <bool IsValue, class F>

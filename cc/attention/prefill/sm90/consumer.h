@@ -1,0 +1,187 @@
+// A warpgroup that attends with 64 rows of each item.
+//
+// A step starts the product with one tile's keys and that with the tile before's values, and does
+// the softmax of the first while the second runs. The two consumers take turns at starting them, so
+// one's softmax also runs beside the other's products. Steps go on from one item into the next, and
+// an item's results are written in the first step of its successor.
+#pragma once
+
+#include "attention/prefill/epilogue.h"
+#include "attention/prefill/sm90/pipeline.h"
+#include "attention/prefill/softmax.h"
+
+namespace jaxkv {
+
+template <class C>
+class Consumer {
+ public:
+  __device__ Consumer(const AttentionParams& a, SharedStorage<C>& shared, uint32_t index)
+      : a(a), shared_(shared), index_(index) {}
+
+  __device__ __forceinline__ void run() {
+    if (TUNE(TURNS, 1) && index_ == 1) arrive_named(kTurnBarrier, kConsumers * kWarpgroup);
+    await_item();
+    while (rows_ > 0) {
+      takes_turns_ = rows_ > 64;
+      takes_turns_ || index_ == 0 ? run_like_items() : skip_item();
+    }
+    if (TUNE(TURNS, 1) && index_ == 0) sync_named(kTurnBarrier, kConsumers * kWarpgroup);
+  }
+
+ private:
+  using Rows = Softmax<C, C::kKeys>;
+
+  __device__ const Work& work() const { return shared_.work[item_ % 4]; }
+  __device__ const Work& last_work() const { return shared_.work[(item_ - 1) % 4]; }
+  __device__ uint32_t first_row() const { return 64 * index_ + threadIdx.x / kWarp % 4 * 16; }
+  __device__ void release_query() { shared_.query_ring.release({}); }
+
+  __device__ __forceinline__ void await_item() {
+    shared_.query_ring.await({++item_ % 2});
+    rows_ = uniform(work().rows);
+    steps_ = uniform(work().steps);
+  }
+
+  // Runs items for as long as they need the same consumers.
+  __device__ __forceinline__ void run_like_items() {
+    start_item();
+    take_turn([&] { start_scores(); });
+    weigh<0>(0);
+    end_step();
+    for (;;) {
+      clear_sums();
+      JAXKV_NO_UNROLL
+      for (uint32_t step = 1; step < steps_; ++step) {
+        run_step(step);
+        softmax_.rescale(sums_);
+      }
+      await_item();
+      if (rows_ == 0 || (rows_ > 64) != takes_turns_ || !TUNE(CROSS, 1)) break;
+      const SoftmaxSum finished[2] = {softmax_.sums[0], softmax_.sums[1]};
+      start_item();
+      run_step(0);
+      write_rows<C::kRows>(a, last_work(), first_row(), finished, sums_);
+    }
+    take_turn([&] { start_sums(); });
+    finish_sums();
+    write_rows<C::kRows>(a, last_work(), first_row(), softmax_.sums, sums_);
+  }
+
+  // An idle consumer still follows the rings, so that it never mistakes one lap for another.
+  __device__ __forceinline__ void skip_item() {
+    release_query();
+    for (uint32_t step = 0; step < steps_; ++step, key_.advance()) {
+      shared_.key_ring.await(key_);
+      shared_.key_ring.release(key_);
+      shared_.value_ring.await(key_);
+      shared_.value_ring.release(key_);
+    }
+    await_item();
+  }
+
+  __device__ __forceinline__ void run_step(uint32_t step) {
+    take_turn([&] {
+      start_scores();
+      start_sums();
+    });
+    weigh<1>(step);
+    // This passes at once. It is a branch, which keeps ptxas from putting the wait for the sums
+    // before the softmax.
+    pin(scores_);
+    if (TUNE(OVERLAP, 1)) shared_.value_ring.await(key_.previous());
+    finish_sums();
+    end_step();
+  }
+
+  __device__ __forceinline__ void end_step() {
+    Rows::pack(scores_, weights_);
+    key_.advance();
+  }
+
+  template <class F>
+  __device__ __forceinline__ void take_turn(F f) {
+    if (TUNE(TURNS, 1) && takes_turns_) sync_named(kTurnBarrier + index_, kConsumers * kWarpgroup);
+    f();
+    if (TUNE(TURNS, 1) && takes_turns_)
+      arrive_named(kTurnBarrier + (index_ ^ 1), kConsumers * kWarpgroup);
+  }
+
+  __device__ __forceinline__ void start_item() {
+    softmax_.start(a, work(), shared_.query, first_row());
+    if constexpr (C::kQueryInRegisters) {
+      JAXKV_UNROLL
+      for (uint32_t i = 0; i < C::kKeyWidth / 16; ++i) {
+        load_matrices<false>(query_[i],
+                             shared_.query.address(first_row() + lane() % 16, 2 * i + lane() / 16));
+      }
+      release_query();
+    } else if (converts_query<C>(a, work())) {
+      fence_for_wgmma();
+      sync_named(kQueryBarrier + index_, kWarpgroup);
+    }
+  }
+
+  __device__ __forceinline__ void clear_sums() {
+    JAXKV_UNROLL
+    for (uint32_t i = 0; i < C::kValueWidth / 2; ++i) sums_[i] = 0;
+  }
+
+  __device__ __forceinline__ void start_scores() {
+    shared_.key_ring.await(key_);
+    const Descriptor keys(shared_address(&shared_.keys[uniform(key_.stage())]));
+    const Descriptor query(shared_address(&shared_.query) + index_ * 64 * 128);
+    begin_products(scores_);
+    JAXKV_UNROLL
+    for (uint32_t i = 0; i < C::kKeyWidth / 16; ++i) {
+      const Descriptor b = keys + (i / 4 * C::kKeys * 128 + i % 4 * 32);
+      if constexpr (C::kQueryInRegisters) {
+        wgmma<typename C::Key, false>(scores_, query_[i], b, i > 0);
+      } else {
+        wgmma<typename C::Key>(scores_, query + (i / 4 * C::kRows * 128 + i % 4 * 32), b, i > 0);
+      }
+    }
+    close_products();
+  }
+
+  __device__ __forceinline__ void start_sums() {
+    shared_.value_ring.await(key_.previous());
+    const Descriptor values(shared_address(&shared_.values[uniform(key_.previous().stage())]),
+                            C::kKeys * 128);
+    begin_products(sums_);
+    JAXKV_UNROLL
+    for (uint32_t i = 0; i < C::kKeys / 16; ++i) {
+      wgmma<typename C::Value, true>(sums_, weights_ + 4 * i, values + i * 16 * 128, true);
+    }
+    close_products();
+  }
+
+  // Waits for the scores, which `Later` batches of products follow.
+  template <int Later>
+  __device__ __forceinline__ void weigh(uint32_t step) {
+    await_products<Later>(scores_);
+    if (!C::kQueryInRegisters && step + 1 == steps_) release_query();
+    softmax_.mask(a, work(), shared_.info[key_.stage()], first_row(),
+                  work().origin + step * C::kKeys, scores_);
+    shared_.key_ring.release(key_);
+    softmax_.weigh(a, scores_);
+  }
+
+  __device__ __forceinline__ void finish_sums() {
+    await_products<0>(sums_);
+    shared_.value_ring.release(key_.previous());
+  }
+
+  const AttentionParams& a;
+  SharedStorage<C>& shared_;
+  const uint32_t index_;
+  uint32_t item_ = ~0u, rows_, steps_;
+  bool takes_turns_;
+  Cursor<C::kStages> key_;  // of the keys; the values are one step behind
+  Rows softmax_;
+  uint32_t query_[C::kQueryInRegisters ? C::kKeyWidth / 16 : 1][4];
+  typename Rows::Scores scores_;
+  typename Rows::Weights weights_;
+  float sums_[C::kValueWidth / 2];
+};
+
+}  // namespace jaxkv

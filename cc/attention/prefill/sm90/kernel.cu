@@ -1,0 +1,45 @@
+// Attention with `wgmma`, for Hopper. It serves prompts, chunks and decodes in one launch.
+//
+// A thread block fills a multiprocessor. One warpgroup loads (producer.h) and two compute
+// (consumer.h), on tiles of 128 rows by 128 keys, or by 64 for the widest heads. For heads of 128,
+// its 227 KiB of shared memory hold the query and three stages of K and V; for one-byte codes, two
+// stages and two more of codes.
+#include "attention/kernels.h"
+#include "attention/prefill/sm90/consumer.h"
+#include "attention/prefill/sm90/producer.h"
+
+namespace jaxkv {
+namespace {
+
+constexpr uint32_t kThreads = (1 + kConsumers) * kWarpgroup;
+
+template <class C>
+__global__ void __launch_bounds__(kThreads, 1)
+    sm90_kernel(const __grid_constant__ AttentionParams a, const __grid_constant__ KvPages pages) {
+  auto& shared = shared_storage<SharedStorage<C>>();
+  const uint32_t warpgroup = uniform(threadIdx.x / kWarpgroup);
+  if (threadIdx.x == 0) shared.init();
+  __syncthreads();
+  let_next_kernel_start();
+  if (warpgroup == 0) {
+    give_up_registers<C::kProducerRegisters>();
+    await_previous_kernel();
+    Producer<C>(a, pages, shared).run();
+  } else {
+    take_registers<C::kConsumerRegisters>();
+    Consumer<C>(a, shared, warpgroup - 1).run();
+  }
+}
+
+}  // namespace
+
+void attend_sm90(const AttentionParams& a, Stream stream) {
+  visit_shape(a, [&](auto shape) {
+    using C = Sm90<decltype(shape)>;
+    static_assert(sizeof(SharedStorage<C>) <= 227 << 10);
+    launch_scheduled(sm90_kernel<C>, C::kRows, C::kKeys, kThreads, sizeof(SharedStorage<C>), stream,
+                     a, KvPages(a));
+  });
+}
+
+}  // namespace jaxkv

@@ -1,0 +1,99 @@
+"""The one table that chooses attention's GPU kernel. The manual's table and the warning show it."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxkv._cache.kv_view import KvView
+from jaxkv._cache.view import alignment
+
+
+class Request(NamedTuple):
+    """What the choice depends on."""
+
+    dtype: np.dtype  # of the query
+    tokens: int | None  # of each sequence; None in a flat batch
+    masked: bool
+    batch_invariant: bool
+    views: list[KvView]
+
+
+class Need(NamedTuple):
+    text: str
+    holds: Callable[[Request], bool]
+
+
+def _of_rows(text: str, holds: Callable[[KvView], bool]) -> Need:
+    return Need(text, lambda request: all(map(holds, request.views)))
+
+
+def _alignment(kv: KvView) -> int:
+    return alignment(kv.codes.address.base, kv.codes.layer, kv.codes.head, *kv.codes.slot)
+
+
+_TENSOR_CORES = (
+    Need("a `query` in bfloat16 or float16", lambda x: x.dtype.itemsize == 2),
+    _of_rows("a cache whose `format` is not float32", lambda x: x.code.itemsize < 4),
+    _of_rows(
+        "a `head_dim` and a `value_dim` that are multiples of 8, up to 256",
+        lambda x: x.width % 8 == 0 and x.width <= 256,
+    ),
+    _of_rows(
+        "a `layout` other than the x-packed ones",
+        lambda x: x.codes.column == ((x.width, x.code.itemsize),),
+    ),
+    _of_rows(
+        "padded `arrays` whose pages are a multiple of 8 elements",
+        lambda x: _alignment(x) >= 8 * x.code.itemsize,
+    ),
+)
+_DECODE = (
+    Need("a `[B, T, Hq, D]` query with T up to 8", lambda x: (x.tokens or 9) <= 8),
+    Need("no `mask` and no `batch_invariant`", lambda x: not (x.masked or x.batch_invariant)),
+    _of_rows(
+        "head sizes that are multiples of 16, and pages of whole 16-byte words",
+        lambda x: x.width % 16 == 0 and _alignment(x) == 16,
+    ),
+)
+
+KERNELS: dict[str, tuple[Need, ...]] = {
+    "decode": _TENSOR_CORES + _DECODE,
+    "prefill": _TENSOR_CORES,
+    "prefill_sm80": _TENSOR_CORES,  # what "prefill" runs on any GPU but Hopper
+    "generic": (),
+}
+"""`Kernel` in cc/attention/params.h. The first whose needs are met serves a call."""
+
+first_choice = contextvars.ContextVar("first_choice", default="decode")
+
+
+@contextlib.contextmanager
+def starting_at(name: str) -> Iterator[None]:
+    """For tests and benchmarks: calls that are traced inside pass over the earlier kernels."""
+    token = first_choice.set(name)
+    try:
+        yield
+    finally:
+        first_choice.reset(token)
+
+
+def choose(request: Request, first: str) -> str:
+    names = list(KERNELS)
+    return next(x for x in names[names.index(first) :] if not _unmet(KERNELS[x], request))
+
+
+def why_slow(request: Request) -> str | None:
+    """The warning for a call that only the generic kernel serves."""
+    if not (unmet := _unmet(_TENSOR_CORES, request)):
+        return None
+    return (
+        "jaxkv.attend has no tensor-core kernel for this call, so it runs several times slower. "
+        f"Those kernels need {', and '.join(unmet)}"
+    )
+
+
+def _unmet(needs: tuple[Need, ...], request: Request) -> list[str]:
+    return [need.text for need in needs if not need.holds(request)]
