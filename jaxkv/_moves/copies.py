@@ -21,7 +21,7 @@ def zero_blocks(cache: Target, blocks: Indices) -> Target:
     groups: dict[Any, list[CacheSlice]] = {}
     for at, member in enumerate(side.members if blocks.size else ()):
         groups.setdefault(execute.call_key(member), []).append(CacheSlice(at))
-    for slices in groups.values():
+    for slices in execute.batches(groups.values()):
         side.put(slices, primitives.clear(side.take(slices)[0], blocks))
     return side.result()
 

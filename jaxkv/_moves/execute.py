@@ -3,8 +3,8 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,20 @@ from jaxkv._xla.sharding import ByHead
 STAGE_BYTES = 16 << 20
 """Of rows staged at once, unless one layer needs more. They can stay in the GPU's L2 cache."""
 
+MAX_CACHES = 64
+"""On one side of a call. XLA's compile time is worse than quadratic in a call's updated arrays."""
+
+T = TypeVar("T")
+
 
 def call_key(cache: Cache) -> tuple[Any, ...]:
     """What the caches on one side of a call share: XLA needs one memory, a mesh one head count."""
     return on_host(cache.arrays[0]), cache.spec.num_heads
+
+
+def batches(alike: Iterable[list[T]]) -> list[list[T]]:
+    """Those lists, each cut into what one call may take."""
+    return [x[at : at + MAX_CACHES] for x in alike for at in range(0, len(x), MAX_CACHES)]
 
 
 def run(transfer: Transfer, disjoint: bool = False) -> Any:
@@ -100,7 +110,7 @@ def _split_into_calls(transfer: Transfer) -> list[Group]:
             source, target = transfer.caches_of(pair)
             key = call_key(source), call_key(target), transfer.limit(source)
             alike.setdefault(key, []).append(pair)
-        groups += [Group.of(pairs, group.layers) for pairs in alike.values()]
+        groups += [Group.of(pairs, group.layers) for pairs in batches(alike.values())]
     return groups
 
 
@@ -121,13 +131,13 @@ def _in_one_pass(transfer: Transfer, read: Access, write: Access) -> None:
 def _copy_in_stages(transfer: Transfer) -> None:
     """A copy within caches, a few layers at a time."""
     side = transfer.target
-    for group in _split_into_calls(transfer):
-        stages = list(_stages(transfer, group))
-        for slices in stages:
-            if len(stages) > 1 and side.is_list:  # One stage's scratch serves them all.
-                side.members = jax.lax.optimization_barrier(side.members)
-            stage = Group([Access(slices)], [Access(slices)])
-            write(transfer, stage, read(transfer, stage), destinations(transfer, stage))
+    stages = [x for group in _split_into_calls(transfer) for x in _stages(transfer, group)]
+    for at, slices in enumerate(stages):
+        if at and side.is_list:  # A stage waits for the one before it, so they can share scratch.
+            both = stages[at - 1] + slices
+            side.put(both, jax.lax.optimization_barrier(side.take(both)[0]))
+        stage = Group([Access(slices)], [Access(slices)])
+        write(transfer, stage, read(transfer, stage), destinations(transfer, stage))
 
 
 def _stages(transfer: Transfer, group: Group) -> Iterator[list[CacheSlice]]:

@@ -11,6 +11,7 @@ from helpers import (
     KEEP_BARRIERS,
     MEMORIES,
     assert_same,
+    check,
     library_spec,
     random_twin,
     row_of,
@@ -21,6 +22,7 @@ from mesh_helpers import COLLECTIVES, make_mesh, sharded
 from reference import Spec
 
 import jaxkv
+from jaxkv._moves import execute
 from jaxkv.testing import assert_in_place
 
 pytestmark = pytest.mark.usefixtures("delayed_forks")
@@ -148,3 +150,42 @@ def test_a_traced_layer_makes_a_program_linear_in_the_lists(call, layer):
     short, long = (traced(program, Spec("e4m3/head"), n, layer) for n in (8, 32))
     assert len(long) <= 4.2 * len(short)
     assert count_operands(long) <= 4.2 * count_operands(short)
+
+
+BLOCKS = np.arange(256, dtype=np.int32)  # 16 MiB of `WIDE`, so each cache is a stage of a copy.
+ALL_LAYERS = {
+    "copy_blocks": lambda kv, a, b, ids: kv.copy_blocks(a, ids, ids + 1),
+    "copy_tokens": lambda kv, a, b, ids: kv.copy_tokens(a, ids, ids + 1),
+    "disjoint": lambda kv, a, b, ids: kv.copy_blocks(a, ids[:2], ids[2:4], disjoint=True),
+    "zero_blocks": lambda kv, a, b, ids: kv.zero_blocks(a, ids),
+    "transfer_blocks": lambda kv, a, b, ids: transfer(kv, a, b, None, ids, ids + 1),
+    "with_transfers": lambda kv, a, b, ids: overlap(kv, a, b, None, ids, ids + 1),
+}
+
+
+@pytest.mark.parametrize("name", ALL_LAYERS)
+def test_a_program_is_linear_in_its_lists_and_no_call_grows_with_them(name):
+    """XLA's compile time is worse than quadratic in the arrays that one call updates."""
+    program = functools.partial(ALL_LAYERS[name], jaxkv)
+    short, long = (traced(program, WIDE, n, BLOCKS) for n in (80, 320))
+    assert count_operands(long) <= 4.2 * count_operands(short)
+    calls = [x for x in long if "signature" in x.params]
+    assert max(len(x.outvars) for x in calls) <= 128
+
+
+@pytest.mark.parametrize("name", ALL_LAYERS)
+def test_a_list_that_takes_several_calls_and_stages(rng, monkeypatch, name):
+    monkeypatch.setattr(execute, "MAX_CACHES", 2)
+    monkeypatch.setattr(execute, "STAGE_BYTES", 3 * 4 * library_spec(ONE).bytes_per_block)
+    caches = [random_twin(rng, ONE.but(L=n), 6) for n in (None, 4, None, None, 2)]
+    twins, ids = [caches, random_twin(rng, ONE.but(L=9), 6)], np.array([3, 0, 1, 4], np.int32)
+    check(ALL_LAYERS[name], twins, ids, memories=MEMORIES, compiler_options=KEEP_BARRIERS)
+
+
+@pytest.mark.parametrize("sizes", [[512] * 12, range(512, 524)], ids=["alike", "unlike"])
+def test_a_copy_in_a_list_is_in_place_with_one_stage_s_scratch(sizes):
+    spec = library_spec(WIDE)
+    caches = jax.eval_shape(lambda: [jaxkv.allocate(spec, size) for size in sizes])
+    copy, args = jit(jaxkv.copy_blocks, donate_argnums=0), (caches, BLOCKS, BLOCKS)
+    assert_in_place(copy, *args)
+    assert copy.lower(*args).compile().memory_analysis().temp_size_in_bytes < 2 * 2**24
