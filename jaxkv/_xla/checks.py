@@ -84,8 +84,10 @@ def pairs(src: jax.Array, dst: jax.Array, *, unit: str, limits: tuple[int, int])
 
 @check
 def disjoint(src: jax.Array, dst: jax.Array) -> None:
-    src, dst = _live(src, dst)
-    shared = jnp.where(jnp.isin(dst, src), dst, -1).max()
+    # Sorted together, an index that is on both sides has a source next to a destination.
+    ids = jnp.concatenate(_live(src, dst))
+    ids, is_dst = jax.lax.sort((ids, jnp.arange(len(ids)) >= len(src)), num_keys=1)
+    shared = jnp.where((ids[1:] == ids[:-1]) & (is_dst[1:] != is_dst[:-1]), ids[1:], -1).max()
     message = "jaxkv: disjoint=True, but {} is both a source and a destination"
     checkify.debug_check(shared < 0, message, shared)
 

@@ -85,6 +85,16 @@ def test_a_broken_promise_of_disjointness(caches, copy):
     assert "disjoint" in report([0, 1, -1], [1, 2, -1])
 
 
+def test_the_check_of_disjointness_takes_linear_scratch():
+    count, spec = 2**16, jaxkv.CacheSpec(block_size=1, num_heads=1, head_dim=1)
+    cache, src = jaxkv.allocate(spec, 2 * count), np.arange(count, dtype=np.int32)
+    copy = checkify.checkify(lambda *args: jaxkv.copy_blocks(*args, disjoint=True))
+    compiled = jax.jit(copy).lower(cache, src, src).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**25
+    assert compiled(cache, src, src + count)[0].get() is None
+    assert f"{count - 1} is both" in compiled(cache, src, src + count - 1)[0].get()
+
+
 def test_unequal_static_scales(rng, caches):
     twin = random_twin(rng, SPEC, 6)
     twin.scales[1][1, 0, 0, 1] *= 2
