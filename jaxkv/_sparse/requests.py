@@ -1,5 +1,7 @@
 """New hot buffers, and each request's row of one. All of it is plain JAX."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -31,35 +33,43 @@ def reset(hot: HotBuffer, requests: Indices, lengths: Indices) -> HotBuffer:
     Otherwise it is empty. A negative or too large request is skipped.
     """
     hot = expect_hot(hot)
-    lengths, ids = _request_ids(hot, lengths, requests, writes=True)
+    lengths, ids, live = _request_ids(hot, lengths, requests, writes=True)
     count = _count(hot.tokens.shape[-1])
     held = jnp.where(lengths[:, None] <= len(count), count[None], -1)
 
     def put(state: jax.Array, rows: jax.Array) -> jax.Array:
         sharding = jax.typeof(state).sharding
-        split = sharding if any(sharding.spec) else None
-        return state.at[..., ids, :].set(rows.astype(state.dtype), mode="drop", out_sharding=split)
+        split: Any = {"out_sharding": sharding} if any(sharding.spec) else {}
+        # A minimum and then a maximum set a live row, and leave the one that padding names alone.
+        limits, rows = jnp.iinfo(state.dtype), rows.astype(state.dtype)
+        upper, lower = (jnp.where(live[:, None], rows, x) for x in (limits.max, limits.min))
+        state = state.at[..., ids, :].min(upper, **split)
+        return state.at[..., ids, :].max(lower, **split)
 
-    return hot._replace(tokens=put(hot.tokens, held), lru=put(hot.lru, count))
+    return hot._replace(tokens=put(hot.tokens, held), lru=put(hot.lru, count[None]))
 
 
 def newest_slots(hot: HotBuffer, lengths: Indices, *, requests: Indices | None = None) -> jax.Array:
     """Where to store each row's newest token, which `lengths` counts; -1 for a padded row."""
     hot = expect_hot(hot)
-    lengths, ids = _request_ids(hot, lengths, requests, writes=False)
+    lengths, ids, live = _request_ids(hot, lengths, requests, writes=False)
     entries = lengths.clip(1, hot.slots.shape[1]) - 1
-    slots = replicated(hot.slots).at[ids, entries].get(mode="fill", fill_value=-1)
-    return jnp.where((lengths > 0) & (slots >= 0), slots, -1)
+    slots = replicated(hot.slots)[ids, entries]
+    return jnp.where(live & (lengths > 0) & (slots >= 0), slots, -1)
 
 
 def _request_ids(
     hot: HotBuffer, lengths: Indices, requests: Indices | None, *, writes: bool
-) -> tuple[jax.Array, jax.Array]:
-    """The lengths and requests, with padding past the end, as JAX's negative indices wrap."""
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The lengths, the requests, and which rows are live.
+
+    Padded rows name request 0, as `checkify.index_checks` reports any index that is out of range,
+    also one that JAX is told to drop.
+    """
     lengths, requests = expect_rows(hot, lengths, requests, writes=writes)
-    if requests is None:
-        return replicated(lengths), _count(len(lengths))
-    return replicated(lengths), replicated(jnp.where(requests < 0, len(hot.slots), requests))
+    ids = _count(len(lengths)) if requests is None else replicated(requests)
+    live = (ids >= 0) & (ids < len(hot.slots))
+    return replicated(lengths), jnp.where(live, ids, 0), live
 
 
 def _count(size: int) -> jax.Array:

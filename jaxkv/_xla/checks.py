@@ -112,7 +112,8 @@ def _picked_scales(candidates: list[Any], spans: tuple[Any, ...]) -> tuple[Any, 
         scales = jnp.stack([replicated(jax.device_put(x, jax.memory.Space.Device)) for x in arrays])
         inside = (layer >= 0) & (layer < (scales.shape[1] if count else 1))
         if count:
-            scales = jax.lax.dynamic_slice_in_dim(scales, first + layer, count, axis=1)
+            start = first + jnp.where(inside, layer, 0)  # Or `checkify.index_checks` reports it.
+            scales = jax.lax.dynamic_slice_in_dim(scales, start, count, axis=1)
         scales = scales[..., head : head + heads] if heads else scales
         picked, found = jnp.where(inside, scales.ravel(), picked), found | inside
     return picked, found

@@ -191,3 +191,19 @@ def test_a_batch_of_2_to_the_31_positions_is_refused():
 def test_checkify(given, message):
     error, _ = jax.jit(checkify.checkify(lambda: call(**given)))()
     assert message in error.get() if message else error.get() is None
+
+
+@pytest.mark.parametrize("lru", [np.int32, np.int16])
+@pytest.mark.parametrize("requests", [[-1, 0, 9], [2, -7, 2**31 - 1], [-1, -1, -1]], ids=str)
+def test_jax_s_own_index_checks_find_nothing_in_padding(rng, requests, lru):
+    def step(kv, hot, requests, lengths):
+        hot = kv.reset(hot, requests, lengths)
+        resolved = kv.resolve(hot, [[1], [-1], [99]], lengths, table, requests=requests, layer=1)
+        return hot, kv.newest_slots(hot, lengths, requests=requests), *resolved
+
+    hot, table = random_hot(rng, 3, 8, 30, layers=2, lru=lru), random_indices(rng, 36, 3, 30)
+    args = hot, np.array(requests, np.int32), np.array([30, 5, 0], np.int32)
+    checked = checkify.checkify(functools.partial(step, sparse), checkify.index_checks)
+    error, results = jax.jit(checked)(*args)
+    assert error.get() is None
+    assert_same_results(results, step(model, *args))

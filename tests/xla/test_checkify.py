@@ -1,6 +1,7 @@
 """Mistakes in run-time values are reported under `checkify`, and cost nothing without it."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
@@ -70,6 +71,25 @@ def test_a_pair_with_padding_on_either_side_is_not_reported(caches):
     report = reporter(jaxkv.transfer_blocks, *caches)
     assert report([0, -1, -1, -1, 99], [5, 5, 5, 99, -1]) is None
     assert "repeat" in report([0, 1, -1, -1, 99], [5, 5, 5, 99, -1])
+
+
+JAX_CHECKS = checkify.index_checks | checkify.div_checks
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_jax_s_own_checks_find_nothing_in_padding(caches, name):
+    checked = jax.jit(checkify.checkify(CALLS[name][1], JAX_CHECKS))
+    assert checked(*caches, np.array([-1, 2**31 - 1, 3], np.int32))[0].get() is None
+
+
+@pytest.mark.parametrize("layer", [-5, -1, 2])
+def test_jax_s_own_checks_find_nothing_in_a_layer_or_position_out_of_range(caches, layer):
+    def program(a, b, layer):
+        slots = jaxkv.slots_for([[0, -1]], jnp.array([[-9, 5, 99]]) * layer, 4)
+        b = jaxkv.transfer_tokens(a, b, slots, slots, layer=layer)
+        return jaxkv.convert(b, format=F32), jaxkv.convert(b, layout=jaxkv.layouts.HND)
+
+    assert jax.jit(checkify.checkify(program, JAX_CHECKS))(*caches, layer)[0].get() is None
 
 
 def test_a_large_layer(caches):
