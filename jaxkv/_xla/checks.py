@@ -22,9 +22,9 @@ def tracing() -> bool:
 
 
 def check(function: Callable[..., None]) -> Callable[..., None]:
-    """Decorates `function(*operands, **static)`, which calls `checkify.debug_check`.
+    """Decorates `function(*operands, **static)`, which calls `_report`.
 
-    That call has an effect, and any effect takes the user's program off JAX's fast dispatch path.
+    A report has an effect, and any effect takes the user's program off JAX's fast dispatch path.
     So it goes into a nested jaxpr that declares none: `checkify` looks inside, and dead code
     elimination removes it. `jax_enable_checks` would reject that jaxpr, so there the effect stays.
     """
@@ -54,16 +54,32 @@ def check(function: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+def _report(failed: jax.Array, message: str, *values: jax.Array) -> None:
+    failed, *shown = _unbatched_if_empty(failed, *values)
+    checkify.debug_check(~failed, message, *shown)
+
+
+@jax.custom_batching.custom_vmap
+def _unbatched_if_empty(*values: jax.Array) -> list[jax.Array]:
+    """The values, but zeros under a `vmap` of size 0, where `checkify`'s own batching fails."""
+    return list(values)
+
+
+@_unbatched_if_empty.def_vmap
+def _(size: int, batched: list[bool], *values: jax.Array) -> tuple[list[jax.Array], list[bool]]:
+    if size:
+        return _unbatched_if_empty(*values), batched
+    return [jnp.zeros(x.shape[b:], x.dtype) for x, b in zip(values, batched)], [False] * len(values)
+
+
 def _below(values: jax.Array, *, name: str, limit: int, distinct: bool = False) -> None:
     """Negative values are padding."""
     largest = values.max()
-    checkify.debug_check(largest < limit, f"jaxkv: {name} must be below {limit}, got {{}}", largest)
+    _report(largest >= limit, f"jaxkv: {name} must be below {limit}, got {{}}", largest)
     if distinct:
         ordered = jnp.sort(replicated(values).ravel())
         repeated = jnp.where(ordered[1:] == ordered[:-1], ordered[1:], -1).max(initial=-1)
-        checkify.debug_check(
-            repeated < 0, f"jaxkv: {name} must not repeat, got {{}} twice", repeated
-        )
+        _report(repeated >= 0, f"jaxkv: {name} must not repeat, got {{}} twice", repeated)
 
 
 below = check(_below)
@@ -89,7 +105,7 @@ def disjoint(src: jax.Array, dst: jax.Array) -> None:
     ids, is_dst = jax.lax.sort((ids, jnp.arange(len(ids)) >= len(src)), num_keys=1)
     shared = jnp.where((ids[1:] == ids[:-1]) & (is_dst[1:] != is_dst[:-1]), ids[1:], -1).max()
     message = "jaxkv: disjoint=True, but {} is both a source and a destination"
-    checkify.debug_check(shared < 0, message, shared)
+    _report(shared >= 0, message, shared)
 
 
 @check
@@ -101,7 +117,7 @@ def equal_scales(source: list[Any], target: list[Any], *, spans: tuple[Any, Any]
     """
     (a, in_source), (b, in_target) = map(_picked_scales, (source, target), spans)
     message = "jaxkv: the static scales of source and target differ; use allocate_like or convert"
-    checkify.debug_check(~(in_source & in_target) | (a == b).all(), message)
+    _report(in_source & in_target & (a != b).any(), message)
 
 
 def _picked_scales(candidates: list[Any], spans: tuple[Any, ...]) -> tuple[Any, Any]:

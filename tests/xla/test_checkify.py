@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import assert_same, make, random_twin, to_cache
+from helpers import assert_same, make, random_twin, row_of, to_cache
 from jax.experimental import checkify
 from reference import F32, Spec
 
@@ -71,6 +71,17 @@ def test_a_pair_with_padding_on_either_side_is_not_reported(caches):
     report = reporter(jaxkv.transfer_blocks, *caches)
     assert report([0, -1, -1, -1, 99], [5, 5, 5, 99, -1]) is None
     assert "repeat" in report([0, 1, -1, -1, 99], [5, 5, 5, 99, -1])
+
+
+def test_under_vmap_each_row_has_its_own_report(caches):
+    def read(ids):
+        return jaxkv.load(caches[0], ids, layer=0)
+
+    ids = np.array([[0, 1], [2, 24], [3, 4]], np.int32)
+    assert "got 24" in reporter(jax.vmap(read))(ids)
+    assert reporter(jax.vmap(read))(ids[:0]) is None
+    errors, _ = jax.jit(jax.vmap(checkify.checkify(read)))(ids)
+    assert [bool(row_of(errors, at).get()) for at in range(3)] == [False, True, False]
 
 
 JAX_CHECKS = checkify.index_checks | checkify.div_checks
