@@ -1,4 +1,4 @@
-"""Counts, indices and layers, from whatever form they come in."""
+"""Counts, indices, values and layers, from whatever form they come in."""
 
 import operator
 from typing import Any
@@ -44,6 +44,27 @@ def indices(name: str, values: Indices) -> jax.Array:
     if limits.max > MAX_INDEX:
         array = array.clip(*np.array([max(limits.min, -1), MAX_INDEX], array.dtype))
     return jnp.asarray(array.astype(np.int32))
+
+
+def values(name: str, given: Any) -> jax.Array:
+    """As a JAX array. Without `jax_enable_x64`, JAX would wrap integers that need 64 bits."""
+    leaves = [x if _is_jax(x) or np.isscalar(x) else np.asarray(x) for x in jax.tree.leaves(given)]
+    known = (np.asarray(x) for x in leaves if not _is_jax(x))
+    integers = [x for x in known if x.size and x.dtype.kind in "iu"]
+    dtype = jnp.result_type(*leaves) if integers else None
+    if dtype is not None and jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)
+        for value in (int(end) for x in integers for end in (x.min(), x.max())):
+            if not limits.min <= value <= limits.max:
+                raise ValueError(
+                    f"{name} holds {value}, which does not fit {dtype}; cast it yourself, or set "
+                    "jax_enable_x64 and use a 64-bit format"
+                )
+    return jnp.asarray(given)
+
+
+def _is_jax(x: Any) -> bool:
+    return isinstance(x, jax.Array) or hasattr(x, "__jax_array__")
 
 
 def index_pairs(unit: str, src: Indices, dst: Indices) -> tuple[jax.Array, jax.Array]:

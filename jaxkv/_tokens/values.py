@@ -116,7 +116,7 @@ def each_part(cache: Cache, key: Any, value: Any) -> list[tuple[str, Any]]:
 
 def as_rows(name: str, array: Any, slots: jax.Array, cache: Cache, width: int) -> jax.Array:
     """As `[n, H, width]` in device memory."""
-    array, heads = jnp.asarray(array), cache.spec.num_heads
+    array, heads = _arguments.values(name, array), cache.spec.num_heads
     shape = (*slots.shape, heads, width)
     if array.shape != shape and (heads > 1 or array.shape != (*slots.shape, width)):
         raise ValueError(f"{name} must be slots.shape + (H, D) = {shape}, got {array.shape}")
