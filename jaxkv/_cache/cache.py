@@ -15,6 +15,13 @@ from jaxkv._cache.spec import ArraySpec, CacheSpec
 
 MeshAxis = str | tuple[str, ...] | None
 
+# JAX types such an array as a device's, and aborts the process if it is donated.
+UNPINNED = "unpinned_host"
+UNPINNED_MESSAGE = (
+    f"a cache must be in device or pinned_host memory, got an array in {UNPINNED}; move it with "
+    "jax.device_put of a NumPy array"
+)
+
 
 class Kind(NamedTuple):
     """The static part of a cache. `spec` holds 1 or None for the counts that shapes give."""

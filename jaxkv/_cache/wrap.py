@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxkv import layouts
 from jaxkv._cache.allocate import HOST, expect_spec, static_scales
-from jaxkv._cache.cache import Cache, Kind, on_host
+from jaxkv._cache.cache import UNPINNED, UNPINNED_MESSAGE, Cache, Kind, on_host
 from jaxkv._cache.spec import CacheSpec
 from jaxkv.formats import Packed
 
@@ -38,12 +38,20 @@ def wrap(spec: CacheSpec, *arrays: Any, scales: Sequence[Any] | None = None) -> 
     cache = Cache(arrays, _scales(spec, scales), kind)
     if cache.spec != spec:
         raise ValueError(f"arrays of shape {arrays[0].shape} make {cache.spec}, but spec is {spec}")
+    for x in jax.tree.leaves(cache):
+        if _memory_kind(x) == UNPINNED:
+            raise ValueError(UNPINNED_MESSAGE)
     _check_memory([*arrays, *(() if spec._static else cache.scales)])
     return cache
 
 
 def _is_array(x: Any) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype")
+
+
+def _memory_kind(x: Any) -> str | None:
+    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return x.sharding.memory_kind if concrete else None
 
 
 def _scales(spec: CacheSpec, scales: Any) -> tuple[Any, ...]:
@@ -66,7 +74,7 @@ def _check_memory(leaves: list[Any]) -> None:
     if len(set(map(on_host, arrays))) > 1:
         raise ValueError(f"arrays and scales must be in one memory, got {HOST} for only some")
     for x in arrays:
-        if not isinstance(x, jax.core.Tracer) and x.sharding.memory_kind == HOST and not on_host(x):
+        if _memory_kind(x) == HOST and not on_host(x):
             raise ValueError(
                 f"an array is in {HOST} memory, but its JAX type says device; make it with "
                 "jax.device_put of a NumPy array"

@@ -1,6 +1,7 @@
 """Turns a planner into a JAX primitive, with shape, lowering, batching and sharding rules."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, mlir
 
 from jaxkv._cache.buffer import Buffer
-from jaxkv._cache.cache import on_host
+from jaxkv._cache.cache import UNPINNED, UNPINNED_MESSAGE, on_host
 from jaxkv._xla import native as _native
 from jaxkv._xla import sharding, unstable
 from jaxkv._xla.call import VERSION, Call, fields
@@ -53,8 +54,8 @@ class Operation:
         self.primitive.multiple_results = True
         self.primitive.def_impl(self._evaluate)
         self.primitive.def_abstract_eval(self._abstract_eval)
-        mlir.register_lowering(self.primitive, self._lower, platform="cpu")
-        mlir.register_lowering(self.primitive, self._lower_for_cuda, platform="cuda")
+        for platform, lower in (("cpu", self._lower), ("cuda", self._lower_for_cuda)):
+            mlir.register_lowering(self.primitive, _refusing_unpinned(lower), platform=platform)
         unstable.register_batching(self.primitive, self._batch)
         ad.primitive_jvps[self.primitive] = self._refuse_jvp
         self._plan = functools.lru_cache(maxsize=4096)(self._plan_uncached)
@@ -208,6 +209,24 @@ class Operation:
             "jaxkv's operations cannot be differentiated; pass their keys, values and queries "
             "through jax.lax.stop_gradient"
         )
+
+
+def _refusing_unpinned(lower: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuses a cache that may be an unpinned argument of the program, or a shard or layer of one.
+
+    A traced array does not show that memory, so only the lowering can.
+    """
+
+    def checked(ctx: Any, *values: Any, signature: Signature, split: Any) -> Any:
+        for given in unstable.program_arguments(ctx, UNPINNED):
+            for cache in sharding.caches_in(signature.tree.unflatten(values)):
+                for used in (x.type for x in cache.arrays):
+                    is_part = math.prod(given.shape) % math.prod(used.shape) == 0
+                    if is_part and given.element_type == used.element_type:
+                        raise ValueError(UNPINNED_MESSAGE)
+        return lower(ctx, *values, signature=signature, split=split)
+
+    return checked
 
 
 def _as_bits(x: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ When a new JAX release breaks the package, look here first. Nothing here has a f
 has gone must raise, as a guess would give wrong programs.
 """
 
+import functools
 from collections.abc import Callable
 from itertools import compress
 from typing import Any
@@ -49,3 +50,17 @@ def num_devices(ctx: Any) -> int:
     if isinstance(context, mlir.SPMDAxisContext):  # Inside `shard_map`, arrays are one device's.
         return 1
     return context.num_devices
+
+
+def program_arguments(ctx: Any, memory_kind: str) -> list[Any]:
+    """The MLIR types of the program's arguments in that memory, which their JAX types may hide."""
+    main = ctx.module_context.symbol_table["main"]
+    if "arg_attrs" not in main.attributes:
+        return []
+    return [main.arguments[at].type for at in _places(main.attributes["arg_attrs"], memory_kind)]
+
+
+@functools.lru_cache(maxsize=1)
+def _places(attributes: Any, memory_kind: str) -> list[int]:
+    """Cached, as each call in a program asks, and a program may have thousands of arguments."""
+    return [at for at, x in enumerate(attributes) if f'memory_kind = "{memory_kind}"' in str(x)]
