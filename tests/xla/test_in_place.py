@@ -143,6 +143,63 @@ def test_layers_as_inputs_and_outputs_of_a_scan_are_caught(values):
         assert_in_place(jax.jit(step, donate_argnums=0), allocate(), values)
 
 
+def write_raw(arrays, values):
+    return write(jaxkv.wrap(library_spec(SPEC), *arrays), values).arrays
+
+
+def jit_of(library, function, donate):
+    """Both libraries use JAX's private modules, so they may not import with the newest JAX."""
+    if library == "equinox":
+        equinox = pytest.importorskip("equinox", exc_type=ImportError)
+        return equinox.filter_jit(function, donate="all" if donate else "none")
+    module = jax if library == "jax" else pytest.importorskip(library, exc_type=ImportError)
+    return module.jit(function, donate_argnums=0 if donate else ())
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")  # Equinox donates the values too.
+@pytest.mark.parametrize("raw", [False, True], ids=["cache", "raw arrays"])
+@pytest.mark.parametrize("library", ["jax", "equinox", "flax.nnx"])
+def test_a_verdict_for_each_kind_of_jit_and_argument(values, library, raw):
+    step, state = (write_raw, allocate().arrays) if raw else (write, allocate())
+    assert_in_place(jit_of(library, step, donate=True), state, values)
+    with pytest.raises(AssertionError, match="not donated"):
+        assert_in_place(jit_of(library, step, donate=False), state, values)
+
+
+def test_equinox_s_static_arguments_and_results(values):
+    def step(arrays, values, name):
+        return write_raw(arrays, values), name.upper()
+
+    with pytest.raises(AssertionError, match="not donated"):
+        assert_in_place(jit_of("equinox", step, donate=False), allocate().arrays, values, "a")
+
+
+def test_raw_arrays_beside_a_cache_are_checked_too(values):
+    def step(other, arrays, values):
+        return jaxkv.zero_blocks(other, BLOCKS), write_raw(arrays, values)
+
+    args = allocate(SPEC.but(L=2)), allocate().arrays, values
+    assert_in_place(jax.jit(step, donate_argnums=(0, 1)), *args)
+    with pytest.raises(AssertionError, match="not donated"):
+        assert_in_place(jax.jit(step, donate_argnums=0), *args)
+
+
+def test_raw_layers_as_inputs_and_outputs_of_a_scan_are_caught(values):
+    def layer(arrays):
+        return jaxkv.store(
+            jaxkv.wrap(library_spec(SPEC.but(L=None)), *arrays), SLOTS, *values
+        ).arrays
+
+    step = jax.jit(functools.partial(jax.lax.map, layer), donate_argnums=0)
+    with pytest.raises(AssertionError, match="scan"):
+        assert_in_place(step, allocate().arrays)
+
+
+def test_a_step_that_uses_no_cache_is_refused():
+    with pytest.raises(ValueError, match="nothing to check"):
+        assert_in_place(jax.jit(lambda arrays: arrays), allocate().arrays)
+
+
 @pytest.mark.gpu
 def test_a_host_pool_uses_no_device_memory():
     assert int(*outputs_of(start_program("host_pool_peak"))) < 2**24

@@ -289,6 +289,22 @@ def test_a_jax_that_hides_its_device_count_is_not_taken_for_one_device():
         unstable.num_devices(ctx)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_assert_in_place_knows_raw_arrays_that_are_sharded(rng, mode):
+    def step(arrays):
+        spec = library_spec(BASE.but(H=arrays[0].shape[3]))
+        return jaxkv.zero_blocks(jaxkv.wrap(spec, *arrays), [0]).arrays
+
+    mesh, heads = make_mesh(mode), P(None, None, None, "model")
+    arrays = sharded(random_twin(rng, BASE, 9), mesh).arrays
+    if mode == "shard_map":
+        step = jax.shard_map(step, in_specs=heads, out_specs=heads)
+    with jax.set_mesh(mesh):
+        assert_in_place(jax.jit(step, donate_argnums=0), arrays)
+        with pytest.raises(AssertionError, match="not donated"):
+            assert_in_place(jax.jit(step), arrays)
+
+
 def test_assert_in_place_catches_a_gathered_cache(rng):
     mesh = make_mesh()
     cache = sharded(random_twin(rng, BASE, 9), mesh)
