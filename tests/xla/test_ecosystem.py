@@ -1,12 +1,23 @@
 """jaxkv with the rest of JAX: several processes, cached and exported programs, and Flax."""
 
+import functools
 import socket
 
 import jax
 import numpy as np
 import pytest
 import reference
-from helpers import assert_bytes, assert_same, make, outputs_of, random_values, start_program, wild
+from helpers import (
+    assert_bytes,
+    assert_same,
+    make,
+    outputs_of,
+    random_twin,
+    random_values,
+    start_program,
+    wild,
+)
+from mesh_helpers import make_mesh, sharded
 from reference import Spec
 from specs import KINDS
 
@@ -25,6 +36,32 @@ def test_a_new_process_runs_a_step_from_the_compilation_cache(tmp_path):
     cold, warm = (int(*outputs_of(start_program("cached_compile", tmp_path))) for _ in range(2))
     assert cold == 0
     assert warm > 0
+
+
+@pytest.mark.parametrize(("mode", "option"), [("Explicit", False), ("Auto", True)])
+def test_the_compilation_cache_on_a_mesh(tmp_path, monkeypatch, mode, option):
+    """With Auto axes, the key holds an address in the process unless an option leaves it out."""
+    monkeypatch.setenv("JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY", str(option))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    runs = [int(*outputs_of(start_program("cached_on_a_mesh", tmp_path, mode))) for _ in range(2)]
+    assert runs == [0, 1]
+
+
+@pytest.mark.parametrize("mode", ["Explicit", "shard_map", "Auto"])
+def test_export_on_a_mesh_works_but_for_auto_axes(rng, mode):
+    mesh, twin = make_mesh(mode), random_twin(rng, Spec(H=4), 5)
+    cache, step = sharded(twin, mesh), functools.partial(jaxkv.zero_blocks, blocks=[1])
+    if mode == "shard_map":
+        specs = jaxkv.partition_specs(cache, head_axis="model")
+        step = jax.shard_map(step, mesh=mesh, in_specs=(specs,), out_specs=specs)
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxkv_move")]
+    export = jax.export.export(jax.jit(step), platforms=["cpu"], disabled_checks=allowed)
+    with jax.set_mesh(mesh):
+        if mode == "Auto":
+            with pytest.raises(NotImplementedError, match="host_callbacks"):
+                export(cache)
+        else:
+            assert_same(jax.jit(export(cache).call)(cache), reference.zero_blocks(twin, [1]))
 
 
 @pytest.mark.parametrize("spec", KINDS, ids=str)
