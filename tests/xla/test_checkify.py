@@ -1,10 +1,11 @@
 """Mistakes in run-time values are reported under `checkify`, and cost nothing without it."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import assert_same, make, random_twin, to_cache
+from helpers import assert_same, make, random_twin, row_of, to_cache
 from jax.experimental import checkify
 from reference import F32, Spec
 
@@ -72,6 +73,36 @@ def test_a_pair_with_padding_on_either_side_is_not_reported(caches):
     assert "repeat" in report([0, 1, -1, -1, 99], [5, 5, 5, 99, -1])
 
 
+def test_under_vmap_each_row_has_its_own_report(caches):
+    def read(ids):
+        return jaxkv.load(caches[0], ids, layer=0)
+
+    ids = np.array([[0, 1], [2, 24], [3, 4]], np.int32)
+    assert "got 24" in reporter(jax.vmap(read))(ids)
+    assert reporter(jax.vmap(read))(ids[:0]) is None
+    errors, _ = jax.jit(jax.vmap(checkify.checkify(read)))(ids)
+    assert [bool(row_of(errors, at).get()) for at in range(3)] == [False, True, False]
+
+
+JAX_CHECKS = checkify.index_checks | checkify.div_checks
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_jax_s_own_checks_find_nothing_in_padding(caches, name):
+    checked = jax.jit(checkify.checkify(CALLS[name][1], JAX_CHECKS))
+    assert checked(*caches, np.array([-1, 2**31 - 1, 3], np.int32))[0].get() is None
+
+
+@pytest.mark.parametrize("layer", [-5, -1, 2])
+def test_jax_s_own_checks_find_nothing_in_a_layer_or_position_out_of_range(caches, layer):
+    def program(a, b, layer):
+        slots = jaxkv.slots_for([[0, -1]], jnp.array([[-9, 5, 99]]) * layer, 4)
+        b = jaxkv.transfer_tokens(a, b, slots, slots, layer=layer)
+        return jaxkv.convert(b, format=F32), jaxkv.convert(b, layout=jaxkv.layouts.HND)
+
+    assert jax.jit(checkify.checkify(program, JAX_CHECKS))(*caches, layer)[0].get() is None
+
+
 def test_a_large_layer(caches):
     report = reporter(lambda cache, layer: jaxkv.load(cache, FINE, layer=layer), caches[0])
     assert report(1) is None
@@ -83,6 +114,16 @@ def test_a_broken_promise_of_disjointness(caches, copy):
     report = reporter(lambda *args: copy(*args, disjoint=True), caches[0])
     assert report([0, 0, -1], [1, 2, -1]) is None
     assert "disjoint" in report([0, 1, -1], [1, 2, -1])
+
+
+def test_the_check_of_disjointness_takes_linear_scratch():
+    count, spec = 2**16, jaxkv.CacheSpec(block_size=1, num_heads=1, head_dim=1)
+    cache, src = jaxkv.allocate(spec, 2 * count), np.arange(count, dtype=np.int32)
+    copy = checkify.checkify(lambda *args: jaxkv.copy_blocks(*args, disjoint=True))
+    compiled = jax.jit(copy).lower(cache, src, src).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**25
+    assert compiled(cache, src, src + count)[0].get() is None
+    assert f"{count - 1} is both" in compiled(cache, src, src + count - 1)[0].get()
 
 
 def test_unequal_static_scales(rng, caches):
