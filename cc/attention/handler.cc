@@ -1,4 +1,6 @@
 // Reads the plan of jaxkv/_attention/plan.py.
+#include <algorithm>
+
 #include "attention/params.h"
 #include "xla/targets.h"
 
@@ -22,6 +24,10 @@ void read_cache(Plan& plan, AttentionParams& a) {
                 kv->scale != Scale::kExponent,
             "attention cannot read such rows");
   }
+  const Digits<3>&k_scales = a.key.scales.slot, &v_scales = a.value.scales.slot;
+  require(k_scales.rank == v_scales.rank && std::equal(k_scales.step, k_scales.step + 3, v_scales.step) &&
+              k_scales.place[0].value == v_scales.place[0].value && (a.key.scale == Scale::kNone || bits_of(a.key.code) == 8),
+          "attention cannot read such scales");
   a.block_size = Divisor(plan.integer("block_size", 1));
   a.num_blocks = k.slot.size / a.block_size;
 }

@@ -7,7 +7,7 @@ namespace {
 
 // The plan chose from shapes. A cache that is a slice of a larger array may still be misaligned.
 bool tensor_cores_serve(const AttentionParams& a) {
-  return bits_of(a.type) == 16 && Pages::of(a, a.key) && Pages::of(a, a.value);
+  return bits_of(a.type) == 16 && KvPages::of(a);
 }
 
 bool decode_serves(const AttentionParams& a) {

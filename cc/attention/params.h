@@ -104,8 +104,11 @@ struct AttentionParams {
   }
 
   // The table's entry for a position below `capacity`.
+  JAXKV_INLINE const int32_t* entry_at(uint32_t b, uint32_t position) const {
+    return tables + uint64_t{b} * table_width + position / block_size;
+  }
   JAXKV_INLINE uint32_t block_at(uint32_t b, uint32_t position) const {
-    return tables[uint64_t{b} * table_width + position / block_size];
+    return *entry_at(b, position);
   }
   JAXKV_INLINE uint32_t slot_in(uint32_t block, uint32_t position) const {
     return block < num_blocks ? block * block_size.value + position % block_size : kNoSlot;

@@ -120,8 +120,10 @@ class WorkQueue {
     }
     const uint32_t begin = work.begin, segment_end = (begin / kSegment + 1) * kSegment;
     work.resumes = resumes;
-    work.origin = a.batch_invariant ? begin / Keys * Keys : begin;
     work.end = a.batch_invariant ? min(work.item_end, segment_end) : work.item_end;
+    // Tiles that start with a page load faster, but a short window would need one more of them.
+    const uint32_t multiple = a.batch_invariant ? Keys : work.end - begin > 2 * Keys ? kWarp : 1;
+    work.origin = begin & -multiple;
     work.steps = max((work.end - work.origin + Keys - 1) / Keys, 1u);
   }
 
@@ -177,9 +179,9 @@ class WorkQueue {
       work.common_end = s.prefix;
     }
     if (splits > 1) {
-      const uint32_t even = (end - begin + splits * Keys - 1) / (splits * Keys) * Keys;
+      const uint32_t origin = a.batch_invariant ? entry.begin & -kSegment : begin & -kWarp;
+      const uint32_t even = (end - origin + splits * Keys - 1) / (splits * Keys) * Keys;
       const uint32_t size = a.batch_invariant ? kSegment : even;
-      const uint32_t origin = a.batch_invariant ? entry.begin / kSegment * kSegment : begin;
       end = min(end, origin + (work.split + 1) * size);
       begin = min(max(begin, origin + work.split * size), end);
     }

@@ -1,13 +1,15 @@
-// Hopper's warpgroup products and barriers, over CUTLASS's wrappers. Only for sm_90a.
+// Hopper's warpgroup products, tensor copies and barriers, over CUTLASS's wrappers. Only for sm_90a.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <utility>
 
+#include "gpu/launch.h"
 #include "gpu/ptx.h"
 
 namespace jaxkv {
@@ -15,18 +17,62 @@ namespace jaxkv {
 constexpr uint32_t kWarpgroup = 4 * kWarp;
 
 // An `mbarrier` in shared memory. A phase ends when all its arrivals have come.
-class Barrier {
- public:
-  __device__ void init(uint32_t arrivals) { Impl::init(&state_, arrivals); }
-  __device__ void arrive() { Impl::arrive(&state_); }
-  __device__ void arrive_after_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&state_); }
-  // Until the phase of that parity has ended.
-  __device__ void wait(uint32_t parity) { Impl::wait(&state_, parity); }
+struct Barrier {
+  using Impl = cutlass::arch::ClusterTransactionBarrier;
+  uint64_t state;
 
- private:
-  using Impl = cutlass::arch::ClusterBarrier;
-  uint64_t state_;
+  __device__ void init(uint32_t arrivals) { Impl::init(&state, arrivals); }
+  // One arrival, which publishes the whole warp's writes.
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    if (lane() == 0) Impl::arrive(&state);
+  }
+  // Before an arrival, these make the phase wait also for the `cp.async` copies that this thread has
+  // started, or for that many bytes from the copy engine.
+  __device__ void include_copies() { cutlass::arch::cpasync_barrier_arrive(&state); }
+  __device__ void expect(uint32_t bytes) { Impl::expect_transaction(&state, bytes); }
+  // Until the phase of that parity has ended.
+  __device__ void wait(uint32_t parity) { Impl::wait(&state, parity); }
 };
+
+// True in one lane. The compiler knows that, and issues what follows once.
+__device__ __forceinline__ bool elect_one() { return cute::elect_one_sync(); }
+
+using TensorMap = CUtensorMap;
+
+// Of five axes, the first contiguous, in boxes of `rows` by `columns` of the first two.
+inline TensorMap tensor_map(char* data, const Axis& axes, uint32_t columns, uint32_t rows,
+                            bool swizzled) {
+  static const auto encode = [] {
+    void* function;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault));
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  cuuint64_t sizes[5], strides[5];
+  for (int i = 0; i < 5; ++i) {
+    sizes[i] = axes[i].size;
+    strides[i] = axes[i].size > 1 ? axes[i].stride : 16;
+  }
+  const cuuint32_t box[5] = {columns, rows, 1, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
+  TensorMap map;
+  const auto type = axes[0].stride == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto swizzle = swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+  require(encode(&map, type, 5, data, sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 swizzle, CUtensorMapL2promotion(TUNE(PROMOTE, 2)),
+                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
+          "the copy engine cannot address the cache");
+  return map;
+}
+
+// Starts copying the box at these coordinates. What lies outside the tensor arrives as zeros.
+__device__ __forceinline__ void copy_box(void* shared, const TensorMap& map, Barrier& barrier,
+                                         bool read_once, const uint32_t (&at)[5]) {
+  using Hint = cute::TMA::CacheHintSm90;
+  const Hint hint = read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+  cute::SM90_TMA_LOAD_5D::copy(&map, &barrier.state, uint64_t(hint), shared, at[0], at[1], at[2],
+                               at[3], at[4]);
+}
 
 __device__ __forceinline__ void sync_named(uint32_t barrier, uint32_t threads) {
   cutlass::arch::NamedBarrier::sync(threads, cutlass::arch::ReservedNamedBarriers(barrier));

@@ -20,11 +20,14 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-__device__ __forceinline__ void stream_or_clear(uint32_t shared, const char* source, bool wanted);
 // Starts a copy of 8 or 16 bytes to shared memory. If they are not wanted, it reads nothing and
 // writes zeros.
 template <int Bytes>
@@ -36,10 +39,7 @@ __device__ __forceinline__ void copy_or_clear(uint32_t shared, const char* sourc
                : "r"(shared), "l"(source), "r"(uint32_t{wanted}), "n"(Bytes) \
                : "memory")
   if constexpr (Bytes == 16) {
-    if (TUNE(HINT, 0) == 1) JAXKV_COPY("cg.L2::128B");
-    else if (TUNE(HINT, 0) == 2) JAXKV_COPY("cg.L2::256B");
-    else if (TUNE(HINT, 0) == 3) stream_or_clear(shared, source, wanted);
-    else JAXKV_COPY("cg");
+    JAXKV_COPY("cg");
   } else {
     JAXKV_COPY("ca");
   }

@@ -1,4 +1,4 @@
-// K's or V's rows in a form that takes one multiplication to address.
+// A cache's rows in a form that takes one multiplication to address.
 #pragma once
 
 #include <numeric>
@@ -11,27 +11,20 @@ namespace jaxkv {
 
 // A token's row is a 32-bit number of units from its head's start, so one shuffle can pass it on.
 struct Pages {
-  uint32_t unit;                    // bytes
-  uint32_t token_step, block_step;  // units
-  bool aligned;                     // rows are whole words of 16 bytes; otherwise of 8
+  uint32_t unit = 0;                        // bytes
+  uint32_t token_step = 0, block_step = 0;  // units
+  bool aligned = false;                     // rows are whole words of 16 bytes
 
-  // None unless each row is one run of such words. Only one-byte codes may need the shorter.
-  static std::optional<Pages> of(const AttentionParams& a, const KvView& kv) {
-    const View& view = kv.codes;
-    const int64_t bytes = bits_of(kv.code) / 8, size = a.block_size.value;
-    const int64_t token = size > 1 ? view.slot(1) : 0;
-    const int64_t block = a.num_blocks > 1 ? view.slot(size) : 0;
+  // None unless a row's place is a multiple of its block plus one of its token.
+  static std::optional<Pages> of(const AttentionParams& a, const View& view, int64_t row_bytes) {
+    const Digits<3>& slot = view.slot;
+    const int64_t size = a.block_size.value;
+    const int64_t token = size > 1 ? slot(1) : 0, block = a.num_blocks > 1 ? slot(size) : 0;
     const int64_t unit = token || block ? std::gcd(token, block) : 16;
-    const int word = alignment(view.alignment(), kv.width * bytes);
-    const bool paged =
-        view.slot.rank < 2 || (view.slot.rank == 2 && view.slot.place[0].value == size);
-    const bool contiguous = view.column.rank == 1 && view.column.step[0] == bytes;
-    const bool fits = unit <= kMaxIndex && view.slot(view.slot.size - 1) / unit < kNoSlot;
-    if (bytes > 2 || kv.width > kWidestHead || word < 8 * bytes || !paged || !contiguous || !fits ||
-        (bytes == 2 && kv.scale != Scale::kNone)) {
-      return {};
-    }
-    return Pages{uint32_t(unit), uint32_t(token / unit), uint32_t(block / unit), word == 16};
+    const bool paged = slot.rank < 2 || (slot.rank == 2 && slot.place[0].value == size);
+    if (!paged || unit > kMaxIndex || slot(slot.size - 1) / unit >= kNoSlot) return {};
+    return Pages{uint32_t(unit), uint32_t(token / unit), uint32_t(block / unit),
+                 alignment(view.alignment(), row_bytes) == 16};
   }
 
   __device__ uint32_t row(const AttentionParams& a, uint32_t slot) const {
@@ -41,10 +34,24 @@ struct Pages {
 };
 
 struct KvPages {
-  Pages key, value;
+  Pages key, value, scales;  // K's and V's scales lie alike
 
-  explicit KvPages(const AttentionParams& a)
-      : key(*Pages::of(a, a.key)), value(*Pages::of(a, a.value)) {}
+  // None unless each row is one run of whole groups of 8 codes, and those are aligned.
+  static std::optional<KvPages> of(const AttentionParams& a) {
+    const int64_t bytes = bits_of(a.key.code) / 8;
+    for (const KvView* kv : {&a.key, &a.value}) {
+      const Digits<2>& column = kv->codes.column;
+      if (bytes > 2 || kv->width > kWidestHead || column.rank != 1 || column.step[0] != bytes ||
+          alignment(kv->codes.alignment(), kv->width * bytes) < 8 * bytes) {
+        return {};
+      }
+    }
+    auto key = Pages::of(a, a.key.codes, a.key.width * bytes);
+    auto value = Pages::of(a, a.value.codes, a.value.width * bytes);
+    auto scales = a.key.scale == Scale::kNone ? Pages{} : Pages::of(a, a.key.scales, 4);
+    if (!key || !value || !scales) return {};
+    return KvPages{*key, *value, *scales};
+  }
 };
 
 }  // namespace jaxkv

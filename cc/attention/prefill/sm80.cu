@@ -12,8 +12,11 @@
 namespace jaxkv {
 namespace {
 
+constexpr uint32_t kWarps = 4;
+
 template <class Shape>
 struct Sm80 : Shape {
+  static constexpr uint32_t kLoaderWarps = kWarps;
   static constexpr uint32_t kSlabs = Shape::kKeyWidth <= 128 ? 2 : 1, kRows = 64 * kSlabs;
   static constexpr uint32_t kKeys = Shape::kKeyWidth <= 192 ? 64 : 32;
 };
@@ -23,32 +26,23 @@ struct SharedStorage {
   Swizzled<C::kRows, C::kKeyWidth> query;
   Swizzled<C::kKeys, C::kKeyWidth> keys;
   Swizzled<C::kKeys, C::kValueWidth> values;
-  KvStaging<C, C::kKeys> staging;
-  KeyInfo<C::kKeys, C::kQuantized> info;
+  KvStaging<C> staging;
+  KeyInfo<C> info;
   Work work;
 };
-
-template <bool Second, class A, class B>
-__device__ __forceinline__ auto& either(A& first, B& second) {
-  if constexpr (Second) {
-    return second;
-  } else {
-    return first;
-  }
-}
 
 // One item, for `Slabs` slabs of each warp. Slab s of warp w starts at row 64 * s + 16 * w.
 template <class C, uint32_t Slabs>
 class Mainloop {
  public:
   __device__ Mainloop(const AttentionParams& a, const KvPages& pages, SharedStorage<C>& shared)
-      : a(a), shared_(shared), loader_(a, pages, shared.work) {}
+      : a(a), shared_(shared), loader_(a, pages, shared.work, threadIdx.x / kWarp) {}
 
   __device__ __forceinline__ void run() {
     const Work& work = shared_.work;
     const bool has_rows = Slabs > 1 || uniform(first_row(0) < work.rows);
-    request_query(a, work, shared_.query);
-    uint32_t slot = loader_.locate(0, loader_.look_up(0)), block = loader_.look_up(1);
+    loader_.request_query(shared_.query);
+    uint32_t slot = loader_.locate(0, loader_.look_up(0));
     float scale = request<false>(slot);
     await_copies<0>();
     __syncthreads();
@@ -59,17 +53,20 @@ class Mainloop {
       loader_.describe(shared_.info, slot, scale);
       receive<false>(scale);
       scale = request<true>(slot);
+      const uint32_t block = loader_.look_up(step + 1);
       typename Rows::Scores scores[Slabs] = {};
       if (has_rows) {
         score(scores);
-        each_slab([&](uint32_t s) {
-          softmax_[s].mask(a, work, shared_.info, first_row(s), work.origin + step * C::kKeys,
-                           scores[s]);
-        });
+        const uint32_t first_key = work.origin + step * C::kKeys;
+        each_slab([&](uint32_t s) { softmax_[s].scale(a, shared_.info, scores[s]); });
+        if (!Rows::sees_all(work, shared_.info, first_key)) {
+          each_slab([&](uint32_t s) {
+            Rows::mask(a, work, shared_.info, first_row(s), first_key, scores[s]);
+          });
+        }
       }
       receive<true>(scale);
       slot = loader_.locate(step + 1, block);
-      block = loader_.look_up(step + 2);
       if (step + 1 < steps) scale = request<false>(slot);
       if (has_rows) accumulate(scores);
     }
@@ -79,7 +76,7 @@ class Mainloop {
   }
 
  private:
-  using Rows = Softmax<C, C::kKeys>;
+  using Rows = Softmax<C>;
 
   __device__ static uint32_t first_row(uint32_t slab) {
     return 64 * slab + threadIdx.x / kWarp * 16;
@@ -166,13 +163,13 @@ class Mainloop {
 
   const AttentionParams& a;
   SharedStorage<C>& shared_;
-  const Loader<C::kKeys> loader_;
+  const Loader<C> loader_;
   Rows softmax_[Slabs];
   float sums_[Slabs][C::kValueWidth / 2] = {};
 };
 
 template <class C>
-__global__ void __launch_bounds__(kLoaderThreads, 2)
+__global__ void __launch_bounds__(kWarps * kWarp, 2)
     sm80_kernel(const __grid_constant__ AttentionParams a, const __grid_constant__ KvPages pages) {
   auto& shared = shared_storage<SharedStorage<C>>();
   let_next_kernel_start();
@@ -197,8 +194,8 @@ void attend_sm80(const AttentionParams& a, Stream stream) {
   visit_shape(a, [&](auto shape) {
     using C = Sm80<decltype(shape)>;
     static_assert(sizeof(SharedStorage<C>) <= 99 << 10, "the least that these GPUs allow");
-    launch_scheduled(sm80_kernel<C>, C::kRows, C::kKeys, kLoaderThreads, sizeof(SharedStorage<C>),
-                     stream, a, KvPages(a));
+    launch_scheduled(sm80_kernel<C>, C::kRows, C::kKeys, kWarps * kWarp, sizeof(SharedStorage<C>),
+                     stream, a, *KvPages::of(a));
   });
 }
 

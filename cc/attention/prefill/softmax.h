@@ -11,17 +11,18 @@
 namespace jaxkv {
 
 // Whether `Softmax::start` rewrites the query.
-template <class Shape>
+template <class C>
 __device__ __forceinline__ bool converts_query(const AttentionParams& a, const Work& work) {
-  return (a.type == Code::kF16) != std::is_same_v<typename Shape::Key, F16> ||
+  return (a.type == Code::kF16) != std::is_same_v<typename C::Key, F16> ||
          __any_sync(kWholeWarp, work.sequence.scale < 0);
 }
 
-template <class Shape, uint32_t Keys>
+template <class C>
 struct Softmax {
-  using Scores = float[Keys / 2];
-  using Weights = uint32_t[Keys / 4];
-  using Info = KeyInfo<Keys, Shape::kQuantized>;
+  static constexpr uint32_t kKeys = C::kKeys;
+  using Scores = float[kKeys / 2];
+  using Weights = uint32_t[kKeys / 4];
+  using Info = KeyInfo<C>;
 
   SoftmaxSum sums[2];  // each of a row's four lanes has a share of its total
   float factors[2];    // from products to logits; positive, so the largest product stays largest
@@ -35,7 +36,7 @@ struct Softmax {
     JAXKV_UNROLL
     for (int r = 0; r < 2; ++r) {
       float divisor = 1;
-      if (converts_query<Shape>(a, work)) {
+      if (converts_query<C>(a, work)) {
         divisor = convert_row(a, query, first_row + lane() / 4 + 8 * r, scale);
       }
       sums[r] = {};
@@ -44,12 +45,18 @@ struct Softmax {
     __syncwarp();
   }
 
-  // Turns products into logits, but for a factor. This is the last use of `info`.
-  __device__ __forceinline__ void mask(const AttentionParams& a, const Work& work, const Info& info,
-                                       uint32_t first_row, uint32_t first_key, Scores& x) const {
-    if constexpr (Shape::kQuantized) {
+  // Whether every row sees every key of the tile.
+  __device__ __forceinline__ static bool sees_all(const Work& work, const Info& info,
+                                                  uint32_t first_key) {
+    const bool common = (work.common_begin <= first_key) & (first_key + kKeys <= work.common_end);
+    return __all_sync(kWholeWarp, common & (info.live[lane() % (kKeys / 32)] == ~0u));
+  }
+
+  // Turns products into logits, but for a factor.
+  __device__ __forceinline__ void scale(const AttentionParams& a, const Info& info, Scores& x) const {
+    if constexpr (C::kQuantized) {
       JAXKV_UNROLL
-      for (uint32_t i = 0; i < Keys / 2; i += 8) {
+      for (uint32_t i = 0; i < kKeys / 2; i += 8) {
         const float4 s = reinterpret_cast<const float4*>(info.scales)[i / 2 + lane() % 4];
         x[i + 0] *= s.x, x[i + 1] *= s.y, x[i + 2] *= s.x, x[i + 3] *= s.y;
         x[i + 4] *= s.z, x[i + 5] *= s.w, x[i + 6] *= s.z, x[i + 7] *= s.w;
@@ -58,23 +65,22 @@ struct Softmax {
     if (a.soft_cap > 0) {
       const float inverse = __fdividef(1, a.soft_cap);
       JAXKV_UNROLL
-      for (uint32_t i = 0; i < Keys / 2; ++i)
+      for (uint32_t i = 0; i < kKeys / 2; ++i)
         x[i] = fast_tanh(x[i] * (factors[i / 2 % 2] * inverse));
     }
+  }
 
-    uint32_t all_live = ~0u;
-    JAXKV_UNROLL
-    for (uint32_t w = 0; w < Keys / 32; ++w) all_live &= info.live[w];
-    const bool common = (work.common_begin <= first_key) & (first_key + Keys <= work.common_end);
-    if (__all_sync(kWholeWarp, common & (all_live == ~0u))) return;
+  __device__ __forceinline__ static void mask(const AttentionParams& a, const Work& work,
+                                              const Info& info, uint32_t first_row,
+                                              uint32_t first_key, Scores& x) {
     JAXKV_UNROLL
     for (int r = 0; r < 2; ++r) {
       // Each of the row's lanes works out 32 of its keys.
       const Visible visible(a, work.sequence, work.token(a, first_row + lane() / 4 + 8 * r));
-      const uint32_t w = lane() % (Keys / 32);
+      const uint32_t w = lane() % (kKeys / 32);
       const uint32_t own = visible.bits(first_key + 32 * w) & info.live[w];
       JAXKV_UNROLL
-      for (uint32_t word = 0; word < Keys / 32; ++word) {
+      for (uint32_t word = 0; word < kKeys / 32; ++word) {
         const uint32_t seen = __shfl_sync(kWholeWarp, own, word, 4) >> lane() % 4 * 2;
         JAXKV_UNROLL
         for (uint32_t i = 0; i < 8; ++i) {
@@ -85,24 +91,24 @@ struct Softmax {
     }
   }
 
-  // Turns what `mask` gave into weights.
+  // Turns logits into weights.
   __device__ __forceinline__ void weigh(const AttentionParams& a, Scores& x) {
-    constexpr float kTop = kTopWeight<typename Shape::Value>;
+    constexpr float kTop = kTopWeight<typename C::Value>;
     JAXKV_UNROLL
     for (int r = 0; r < 2; ++r) {
       auto at = [&](uint32_t i) -> float& { return x[i / 2 * 4 + 2 * r + i % 2]; };
       const float factor = (a.soft_cap > 0 ? a.soft_cap : factors[r]) * kLog2E;
-      float tops[2] = {at(0), at(1)};
+      float tops[4] = {at(0), at(1), at(2), at(3)};
       JAXKV_UNROLL
-      for (uint32_t i = 2; i < Keys / 4; ++i) tops[i % 2] = fmaxf(tops[i % 2], at(i));
-      float top = fmaxf(tops[0], tops[1]);
+      for (uint32_t i = 4; i < kKeys / 4; ++i) tops[i % 4] = fmaxf(tops[i % 4], at(i));
+      float top = fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3]));
       for (int d = 1; d < 4; d *= 2) top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, d));
 
       const float old = sums[r].unit, wanted = __fmaf_rn(top, factor, -kTop);
       const float unit = wanted > old + kSlack ? wanted : old;
       float totals[2];
       JAXKV_UNROLL
-      for (uint32_t i = 0; i < Keys / 4; ++i) {
+      for (uint32_t i = 0; i < kKeys / 4; ++i) {
         at(i) = fast_exp2(__fmaf_rn(at(i), factor, -unit));
         totals[i % 2] = i < 2 ? at(i) : totals[i % 2] + at(i);
       }
@@ -122,8 +128,8 @@ struct Softmax {
   // As the left operand of the product with V, four registers for each 16 keys.
   __device__ __forceinline__ static void pack(const Scores& x, Weights& weights) {
     JAXKV_UNROLL
-    for (uint32_t i = 0; i < Keys / 4; ++i)
-      weights[i] = Shape::Value::encode(x[2 * i], x[2 * i + 1]);
+    for (uint32_t i = 0; i < kKeys / 4; ++i)
+      weights[i] = C::Value::encode(x[2 * i], x[2 * i + 1]);
   }
 
  private:
@@ -131,7 +137,7 @@ struct Softmax {
   template <class Tile>
   __device__ __forceinline__ static float convert_row(const AttentionParams& a, Tile& query,
                                                       uint32_t row, float scale) {
-    using Key = typename Shape::Key;
+    using Key = typename C::Key;
     auto each_word = [&](auto f) {
       _Pragma("unroll 2") for (uint32_t i = 0; i < Tile::kWidth / 32; ++i) {
         f(query.at(row, i / 2 * 8 + lane() % 4 * 2 + i % 2));

@@ -60,11 +60,11 @@ struct alignas(1024) Swizzled {
 };
 
 // What the softmax needs to know of a tile's keys.
-template <uint32_t Keys, bool Quantized>
+template <class C>
 struct alignas(16) KeyInfo {
   uint32_t live[4];  // a bit for each key that was read
   // In the order of `place`, so that a lane finds four of its columns in one word.
-  float scales[Quantized ? Keys : 4];
+  float scales[C::kQuantized ? C::kKeys : 4];
 
   __device__ static uint32_t place(uint32_t key) {
     return key / 16 * 16 + key / 2 % 4 * 4 + key / 8 % 2 * 2 + key % 2;

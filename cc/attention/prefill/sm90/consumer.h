@@ -29,7 +29,7 @@ class Consumer {
   }
 
  private:
-  using Rows = Softmax<C, C::kKeys>;
+  using Rows = Softmax<C>;
 
   __device__ const Work& work() const { return shared_.work[item_ % 4]; }
   __device__ const Work& last_work() const { return shared_.work[(item_ - 1) % 4]; }
@@ -45,7 +45,8 @@ class Consumer {
   // Runs items for as long as they need the same consumers.
   __device__ __forceinline__ void run_like_items() {
     start_item();
-    take_turn([&] { start_scores(); });
+    const Descriptor keys = await_keys();
+    take_turn([&] { start_scores(keys); });
     weigh<0>(0);
     end_step();
     for (;;) {
@@ -62,7 +63,8 @@ class Consumer {
       run_step(0);
       write_rows<C::kRows>(a, last_work(), first_row(), finished, sums_);
     }
-    take_turn([&] { start_sums(); });
+    const Descriptor values = await_values();
+    take_turn([&] { start_sums(values); });
     finish_sums();
     write_rows<C::kRows>(a, last_work(), first_row(), softmax_.sums, sums_);
   }
@@ -80,15 +82,12 @@ class Consumer {
   }
 
   __device__ __forceinline__ void run_step(uint32_t step) {
+    const Descriptor values = await_values(), keys = await_keys();
     take_turn([&] {
-      start_scores();
-      start_sums();
+      start_scores(keys);
+      start_sums(values);
     });
     weigh<1>(step);
-    // This passes at once. It is a branch, which keeps ptxas from putting the wait for the sums
-    // before the softmax.
-    pin(scores_);
-    if (TUNE(OVERLAP, 1)) shared_.value_ring.await(key_.previous());
     finish_sums();
     end_step();
   }
@@ -126,9 +125,19 @@ class Consumer {
     for (uint32_t i = 0; i < C::kValueWidth / 2; ++i) sums_[i] = 0;
   }
 
-  __device__ __forceinline__ void start_scores() {
-    shared_.key_ring.await(key_);
+  __device__ __forceinline__ Descriptor await_keys() {
     const Descriptor keys(shared_address(&shared_.keys[uniform(key_.stage())]));
+    shared_.key_ring.await(key_);
+    return keys;
+  }
+
+  __device__ __forceinline__ Descriptor await_values() {
+    const uint32_t stage = uniform(key_.previous().stage());
+    shared_.value_ring.await(key_.previous());
+    return Descriptor(shared_address(&shared_.values[stage]), C::kKeys * 128);
+  }
+
+  __device__ __forceinline__ void start_scores(Descriptor keys) {
     const Descriptor query(shared_address(&shared_.query) + index_ * 64 * 128);
     begin_products(scores_);
     JAXKV_UNROLL
@@ -143,10 +152,7 @@ class Consumer {
     close_products();
   }
 
-  __device__ __forceinline__ void start_sums() {
-    shared_.value_ring.await(key_.previous());
-    const Descriptor values(shared_address(&shared_.values[uniform(key_.previous().stage())]),
-                            C::kKeys * 128);
+  __device__ __forceinline__ void start_sums(Descriptor values) {
     begin_products(sums_);
     JAXKV_UNROLL
     for (uint32_t i = 0; i < C::kKeys / 16; ++i) {
@@ -158,10 +164,13 @@ class Consumer {
   // Waits for the scores, which `Later` batches of products follow.
   template <int Later>
   __device__ __forceinline__ void weigh(uint32_t step) {
+    const KeyInfo<C>& info = shared_.info[key_.stage()];
+    const uint32_t first_key = work().origin + step * C::kKeys;
+    const bool sees_all = Rows::sees_all(work(), info, first_key);
     await_products<Later>(scores_);
     if (!C::kQueryInRegisters && step + 1 == steps_) release_query();
-    softmax_.mask(a, work(), shared_.info[key_.stage()], first_row(),
-                  work().origin + step * C::kKeys, scores_);
+    softmax_.scale(a, info, scores_);
+    if (!sees_all) Rows::mask(a, work(), info, first_row(), first_key, scores_);
     shared_.key_ring.release(key_);
     softmax_.weigh(a, scores_);
   }

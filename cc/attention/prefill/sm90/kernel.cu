@@ -11,23 +11,21 @@
 namespace jaxkv {
 namespace {
 
-constexpr uint32_t kThreads = (1 + kConsumers) * kWarpgroup;
-
 template <class C>
-__global__ void __launch_bounds__(kThreads, 1)
-    sm90_kernel(const __grid_constant__ AttentionParams a, const __grid_constant__ KvPages pages) {
+__global__ void __launch_bounds__(C::kThreads, 1)
+    sm90_kernel(const __grid_constant__ AttentionParams a, const __grid_constant__ KvPages pages, const __grid_constant__ PageMaps maps) {
   auto& shared = shared_storage<SharedStorage<C>>();
   const uint32_t warpgroup = uniform(threadIdx.x / kWarpgroup);
   if (threadIdx.x == 0) shared.init();
   __syncthreads();
   let_next_kernel_start();
-  if (warpgroup == 0) {
+  if (warpgroup < C::kProducers) {
     give_up_registers<C::kProducerRegisters>();
     await_previous_kernel();
-    Producer<C>(a, pages, shared).run();
+    Producer<C>(a, pages, maps, shared).run();
   } else {
     take_registers<C::kConsumerRegisters>();
-    Consumer<C>(a, shared, warpgroup - 1).run();
+    Consumer<C>(a, shared, warpgroup - C::kProducers).run();
   }
 }
 
@@ -37,8 +35,9 @@ void attend_sm90(const AttentionParams& a, Stream stream) {
   visit_shape(a, [&](auto shape) {
     using C = Sm90<decltype(shape)>;
     static_assert(sizeof(SharedStorage<C>) <= 227 << 10);
-    launch_scheduled(sm90_kernel<C>, C::kRows, C::kKeys, kThreads, sizeof(SharedStorage<C>), stream,
-                     a, KvPages(a));
+    const KvPages pages = *KvPages::of(a);
+    launch_scheduled(sm90_kernel<C>, C::kRows, C::kKeys, C::kThreads, sizeof(SharedStorage<C>), stream,
+                     a, pages, PageMaps::of<C>(a, pages, Loader<C>::kTokens));
   });
 }
 

@@ -24,10 +24,15 @@ struct Sm90 : Shape {
   static constexpr uint32_t kStaged = kWidth <= 192 ? 2 : 1;
   // This saves a third of the shared-memory traffic of the product with K.
   static constexpr bool kQueryInRegisters =
-      kWidth <= (Shape::kQuantized ? TUNE(QREG8, 128) : TUNE(QREG, 128));
-  static constexpr uint32_t kProducerRegisters =
-      Shape::kQuantized ? TUNE(PREG8, 56) : TUNE(PREG, 40);
-  static constexpr uint32_t kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;
+      kWidth <= (Shape::kQuantized ? TUNE(QREG8, 64) : TUNE(QREG, 128));
+  // Widening codes takes two warpgroups to keep up with the tensor cores.
+  static constexpr uint32_t kProducers = Shape::kQuantized ? TUNE(PRODUCERS, 2) : 1;
+  static constexpr uint32_t kLoaderWarps = 4 * kProducers;
+  static constexpr uint32_t kThreads = (kProducers + kConsumers) * kWarpgroup;
+  // The consumers share what the producers give up of the registers that all threads start with.
+  static constexpr uint32_t kProducerRegisters = Shape::kQuantized ? TUNE(PREG8, 56) : TUNE(PREG, 40);
+  static constexpr uint32_t kConsumerRegisters =
+      (65536 / kThreads / 8 * 8 * (kProducers + kConsumers) - kProducers * kProducerRegisters) / kConsumers;
 };
 
 // A place in a ring of buffers. It counts two laps, as barriers know a lap by its parity.
@@ -53,20 +58,11 @@ struct Ring {
 
   // For the producer. The first lap passes at once.
   __device__ void acquire(Cursor<Stages> at) { empty[at.stage()].wait(at.phase() ^ 1); }
-  // One arrival for each thread, once the copies that it has started have landed.
-  __device__ void commit_copies(Cursor<Stages> at) { full[at.stage()].arrive_after_copies(); }
-  // One arrival for the warp, which publishes its ordinary writes.
-  __device__ void commit_writes(Cursor<Stages> at) { arrive_as_warp(full[at.stage()]); }
+  __device__ void commit(Cursor<Stages> at) { full[at.stage()].arrive_as_warp(); }
 
   // For the consumers.
   __device__ void await(Cursor<Stages> at) { full[at.stage()].wait(at.phase()); }
-  __device__ void release(Cursor<Stages> at) { arrive_as_warp(empty[at.stage()]); }
-
- private:
-  __device__ static void arrive_as_warp(Barrier& barrier) {
-    __syncwarp();
-    if (lane() == 0) barrier.arrive();
-  }
+  __device__ void release(Cursor<Stages> at) { empty[at.stage()].arrive_as_warp(); }
 };
 
 template <class C>
@@ -74,18 +70,23 @@ struct SharedStorage {
   Swizzled<C::kRows, C::kKeyWidth> query;
   Swizzled<C::kKeys, C::kKeyWidth> keys[C::kStages];
   Swizzled<C::kKeys, C::kValueWidth> values[C::kStages];
-  KvStaging<C, C::kKeys> staging[C::kStaged];
-  KeyInfo<C::kKeys, C::kQuantized> info[C::kStages];
+  KvStaging<C> staging[C::kStaged];
+  KeyInfo<C> info[C::kStages];
   // An item is published with its query. As there is one buffer for those, the producer is never
   // more than three items past the one whose results the consumers are writing.
   Work work[4];
   Ring<1> query_ring;
   Ring<C::kStages> key_ring, value_ring;
+  Barrier staged[C::kLoaderWarps][C::kStaged][2];  // for each warp's codes of K and of V
 
   __device__ void init() {
-    query_ring.init(kLoaderThreads + kLoaderWarps);
-    key_ring.init(C::kQuantized ? kLoaderWarps : kLoaderThreads + kLoaderWarps);
-    value_ring.init(C::kQuantized ? kLoaderWarps : kLoaderThreads);
+    query_ring.init(C::kLoaderWarps);
+    key_ring.init(C::kLoaderWarps);
+    value_ring.init(C::kLoaderWarps);
+    for (uint32_t i = 0; C::kQuantized && i < C::kLoaderWarps * C::kStaged * 2; ++i) {
+      staged[i / 2 / C::kStaged][i / 2 % C::kStaged][i % 2].init(1);
+    }
+    fence_for_wgmma();  // The copy engine sees memory as the tensor cores do.
   }
 };
 
