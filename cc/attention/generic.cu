@@ -129,8 +129,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
     generic_kernel(const __grid_constant__ AttentionParams a) {
   SharedStorage& shared = shared_storage<SharedStorage>();
   const Work& work = shared.work;
-  let_next_kernel_start();
-  await_previous_kernel();
+  await_schedule();
   for (const Work* last = nullptr;; last = &work) {
     if (threadIdx.x < kWarp) WorkQueue<kRows, kKeys>::next(a, last, shared.work);
     __syncthreads();

@@ -41,6 +41,8 @@ void read_scratch(Plan& plan, AttentionParams& a) {
       reinterpret_cast<char*>(plan.array<Word16>("schedule", a.batch + 1, kScheduleBytes / kWord));
   a.partial_rows = plan.integer("partial_rows");
   a.partials = read_rows("partials", a.partial_rows);
+  a.decode_rows = plan.integer("decode_rows");
+  a.decode_partials = read_rows("decode_partials", a.decode_rows);
   a.carry_rows = plan.integer("carry_rows");
   a.carries = read_rows("carries", a.carry_rows);
 }
@@ -52,6 +54,7 @@ AttentionParams read_attention(Plan& plan) {
   a.batch = plan.integer("batch", 1, 1 << 25);
   a.num_tokens = plan.integer("num_tokens", 1, (1 << 30) / a.heads());
   a.tokens = a.num_tokens / a.batch;
+  a.decode_tokens = plan.integer("decode_tokens", 0, 8);
   a.group = Divisor(plan.integer("group", 1, (1 << 30) / a.heads() / a.num_tokens));
   a.table_width = plan.integer("table_width", 1, kMaxIndex / 2 / a.block_size.value);
   require(int64_t{a.batch} * (a.capacity() / 16 + 32) <= 1 << 30, "the tables are too large");

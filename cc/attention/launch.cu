@@ -11,17 +11,19 @@ bool tensor_cores_serve(const AttentionParams& a) {
 }
 
 bool decode_serves(const AttentionParams& a) {
-  require(!a.starts && !a.masks && !a.batch_invariant, "the decode kernel lacks an option");
-  return a.key.vectorizable && a.value.vectorizable && (a.key.width | a.value.width) % 16 == 0;
+  return a.kernel == Kernel::kDecode && a.key.vectorizable && a.value.vectorizable &&
+         (a.key.width | a.value.width) % 16 == 0 && !a.masks && !a.batch_invariant;
 }
 
 }  // namespace
 
-void attend(const AttentionParams& a, Stream stream) {
-  switch (tensor_cores_serve(a) ? a.kernel : Kernel::kGeneric) {
+void attend(const AttentionParams& planned, Stream stream) {
+  AttentionParams a = planned;
+  if (!tensor_cores_serve(a)) a.kernel = Kernel::kGeneric;
+  if (!decode_serves(a)) a.decode_tokens = 0;
+  if (!a.starts && a.is_decode(a.tokens)) return attend_decode(a, stream);
+  switch (a.kernel) {
     case Kernel::kDecode:
-      if (decode_serves(a)) return attend_decode(a, stream);
-      [[fallthrough]];
     case Kernel::kPrefill:
 #ifdef JAXKV_HOPPER
       if (attribute(cudaDevAttrComputeCapabilityMajor) == 9) return attend_sm90(a, stream);

@@ -45,6 +45,7 @@ struct AttentionParams {
   Kernel kernel;
   uint32_t batch, num_tokens;
   uint32_t tokens;  // of each sequence, without `starts`
+  uint32_t decode_tokens;  // the decode kernel takes the sequences that have from 1 to this many
   Divisor group;    // query heads for each head of the cache
   Divisor block_size;
   uint32_t num_blocks, table_width;
@@ -67,7 +68,8 @@ struct AttentionParams {
   char* schedule;
   float* partials;  // [partial_rows, partial_width], for rows whose keys are split
   float* carries;   // [carry_rows, partial_width], for a thread block's unfinished rows
-  uint32_t partial_rows, carry_rows;
+  float* decode_partials;  // [decode_rows, partial_width]
+  uint32_t partial_rows, carry_rows, decode_rows;
 
   JAXKV_INLINE uint32_t heads() const { return key.codes.heads; }
   JAXKV_INLINE uint32_t query_heads() const { return heads() * group.value; }
@@ -82,6 +84,8 @@ struct AttentionParams {
     return first <= end && end <= num_tokens && (b > 0 || first == 0);
   }
   JAXKV_INLINE uint32_t start_of(uint32_t b) const { return starts ? starts[b] : b * tokens; }
+
+  JAXKV_INLINE bool is_decode(uint32_t count) const { return count - 1 < decode_tokens; }
 
   // Its query tokens are in range only if it is `in_order`.
   JAXKV_INLINE Sequence sequence(uint32_t b) const {

@@ -67,8 +67,16 @@ __device__ uint32_t section_of(const AttentionParams& a, Tiling t, const Load& l
   return heads;
 }
 
+// How many of `blocks` take items of that cost, while the others take the rest. It is rounded up to
+// where they finish in whole rounds.
+__device__ uint32_t blocks_for(uint32_t items, float cost, float rest, uint32_t blocks) {
+  if (items == 0) return 0;
+  const uint32_t rounds = fminf(items * (cost + rest) / (cost * blocks), items);
+  return rest == 0 || rounds == 0 ? blocks : min((items + rounds - 1) / rounds, blocks);
+}
+
 struct Totals {
-  Count costs[2];  // wide, narrow
+  Count costs[3];  // wide, narrow, and the decode kernel's
   Count partial_rows;
   Count buckets[kBuckets];  // sequences above items, so that one atomic gives a place in both
 };
@@ -89,33 +97,34 @@ __global__ void __launch_bounds__(kThreads)
     }
   };
 
-  if (threadIdx.x < 2) totals.costs[threadIdx.x] = 0;
+  if (threadIdx.x < 3) totals.costs[threadIdx.x] = 0;
   bool in_order = true;
-  Count wide_cost = 0, narrow_cost = 0;
+  Count costs[3] = {};
   for (uint32_t b = threadIdx.x; b < a.batch; b += kThreads) {
     const Sequence s = a.sequence(b);
     if (!(in_order &= a.in_order(b))) break;
     const ScheduleDraft draft{{s, first_visible(a, s)}};
     const Load load(a, t, s, draft.entry.begin);
     const Count cost = Count{load.cost} * load.tiles * a.heads();
-    wide_cost += load.narrow ? 0 : cost;
-    narrow_cost += load.narrow ? cost : 0;
+    const uint32_t kind = a.is_decode(s.tokens) ? 2 : load.narrow;
+    JAXKV_UNROLL
+    for (uint32_t i = 0; i < 3; ++i) costs[i] += kind == i ? cost : 0;
     if (b < kThreads) own = draft;
     if (b >= kThreads) schedule.drafts[b] = draft;
   }
   const uint32_t batch = __syncthreads_and(in_order) ? a.batch : 0;
-  add_across_warp(&totals.costs[0], wide_cost);
-  add_across_warp(&totals.costs[1], narrow_cost);
+  JAXKV_UNROLL
+  for (uint32_t i = 0; i < 3; ++i) add_across_warp(&totals.costs[i], costs[i]);
 
   // If the splits do not fit in scratch, try again as for half as many thread blocks.
   for (float blocks = t.blocks;; blocks /= 2) {
     if (threadIdx.x < kBuckets) totals.buckets[threadIdx.x] = 0;
     if (threadIdx.x == 0) totals.partial_rows = 0;
     __syncthreads();
-    const float share = (totals.costs[0] + totals.costs[1]) / blocks;
+    const float share = (totals.costs[0] + totals.costs[1] + t.beside_decodes * totals.costs[2]) / blocks;
     each(batch, [&](uint32_t, ScheduleDraft& draft) {
       ScheduleEntry& e = draft.entry;
-      if (e.sequence.tokens == 0) return;
+      if (e.sequence.tokens <= a.decode_tokens) return;
       const Load load(a, t, e.sequence, e.begin);
       e.splits = load.splits(share / load.cost);
       if (a.batch_invariant && e.splits > 1) {
@@ -146,20 +155,23 @@ __global__ void __launch_bounds__(kThreads)
       bucket = through - bucket;
       ends[queue] = before = __shfl_sync(kWholeWarp, through, kWarp - 1);
     }
-    // Wide items get a little more than their share, as their end is the harder one to balance.
-    const float wide = TUNE(WIDE, 125) * 0.01f * totals.costs[0], narrow = totals.costs[1];
+    const float wide = totals.costs[0], narrow = totals.costs[1];
+    const float decodes = t.beside_decodes * TUNE(DECODE, 150) * 0.01f * totals.costs[2];
+    const uint32_t blocks = blocks_for(ends[1], wide + narrow, decodes, t.blocks);
     if (lane() == 0) {
       *schedule.header = {{0, ends[0]},
                           {ends[0], ends[1]},
                           uint32_t(before >> 32),
-                          uint32_t(ceilf(t.blocks * wide / fmaxf(wide + narrow, 1))),
+                          blocks_for(ends[0], wide, narrow, blocks),
+                          blocks,
+                          batch > 0 && totals.costs[2] > 0,
                           uint32_t(totals.partial_rows),
                           a.start_of(batch) * (batch > 0) * a.query_heads()};
     }
   }
   __syncthreads();
   each(batch, [&](uint32_t, const ScheduleDraft& draft) {
-    if (draft.entry.sequence.tokens == 0) return;
+    if (draft.entry.sequence.tokens <= a.decode_tokens) return;
     const Count start = totals.buckets[draft.bucket];
     const uint32_t at = (start >> 32) + draft.rank;
     schedule.entries[at] = draft.entry;

@@ -6,9 +6,11 @@
 //
 // An item is one tile of a head's packed rows, on one split of its keys. Narrow items have so few
 // rows that memory sets their time, and wide ones are bound by arithmetic. Some thread blocks start
-// with each queue, so that prompts and decodes run side by side.
+// with each queue, so that the two kinds run side by side. For the same reason, thread blocks that
+// are not needed leave at once, and the decode kernel runs a flat batch's decodes in their place.
 #pragma once
 
+#include "attention/kernels.h"
 #include "attention/mask.h"
 #include "attention/partial.h"
 #include "gpu/launch.h"
@@ -22,11 +24,14 @@ constexpr uint32_t kSegment = 2048;
 // A kernel's tile of rows by keys, and its grid.
 struct Tiling {
   uint32_t rows, keys, blocks;
+  bool beside_decodes;  // the decode kernel can start before this one ends
 };
 
 struct alignas(16) ScheduleHeader {
   uint32_t next[2], end[2];  // the items of the wide and the narrow queue
-  uint32_t entries, wide_blocks;
+  uint32_t entries;
+  uint32_t wide_blocks, blocks;  // that start with the wide queue, and that take any work
+  bool has_decodes;
   uint32_t partial_rows, first_padding;
 };
 
@@ -43,19 +48,32 @@ struct alignas(16) ScheduleDraft {
   uint32_t bucket, rank, first_item;
 };
 
+// The splits of the decode kernel that hold partial results of one sequence.
+struct alignas(8) SplitRange {
+  uint32_t first, last;
+};
+
 struct Schedule {
   ScheduleHeader* header;
   ScheduleEntry* entries;  // sorted
   ScheduleDraft* drafts;
+  SplitRange* split_ranges;
   uint32_t* first_items;  // of each entry
 
   __device__ explicit Schedule(const AttentionParams& a)
       : header(reinterpret_cast<ScheduleHeader*>(a.schedule)),
         entries(reinterpret_cast<ScheduleEntry*>(header + 1)),
         drafts(reinterpret_cast<ScheduleDraft*>(entries + a.batch)),
-        first_items(reinterpret_cast<uint32_t*>(drafts + a.batch)) {}
+        split_ranges(reinterpret_cast<SplitRange*>(drafts + a.batch)),
+        first_items(reinterpret_cast<uint32_t*>(split_ranges + a.batch)) {}
 };
-static_assert(sizeof(ScheduleEntry) + sizeof(ScheduleDraft) + 4 <= kScheduleBytes);
+static_assert(sizeof(ScheduleEntry) + sizeof(ScheduleDraft) + sizeof(SplitRange) + 4 <= kScheduleBytes);
+
+// The start of a scheduled kernel. The kernel after it may then read the schedule too.
+__device__ __forceinline__ void await_schedule() {
+  await_previous_kernel();
+  let_next_kernel_start();
+}
 
 // An item, or with `batch_invariant` one segment of it.
 struct alignas(16) Work {
@@ -132,7 +150,7 @@ class WorkQueue {
 
   __device__ __forceinline__ static uint32_t draw(ScheduleHeader& header) {
     uint32_t item = kNone;
-    if (lane() == 0) {
+    if (lane() == 0 && blockIdx.x < header.blocks) {
       uint32_t queue = blockIdx.x >= header.wide_blocks;
       for (int tries = 0; tries < 2 && item == kNone; ++tries, queue ^= 1) {
         const uint32_t drawn = atomicAdd(&header.next[queue], 1);
@@ -202,8 +220,9 @@ void launch_scheduled(Kernel kernel, uint32_t rows, uint32_t keys, uint32_t thre
     blocks = least(blocks, a.carry_rows / rows);
     require(blocks > 0, "there are too few carries");
   }
-  launch_schedule(a, {rows, keys, blocks}, stream);
+  launch_schedule(a, {rows, keys, blocks, can_start_early(kernel)}, stream);
   launch_early(kernel, {blocks, threads, shared_bytes}, stream, a, arguments...);
+  if (a.decode_tokens) attend_decode(a, stream);
   launch_merge(a, stream);
 }
 

@@ -27,10 +27,10 @@ struct Barrier {
     __syncwarp();
     if (lane() == 0) Impl::arrive(&state);
   }
-  // Before an arrival, these make the phase wait also for the `cp.async` copies that this thread has
-  // started, or for that many bytes from the copy engine.
+  // Before an arrival, this makes the phase wait also for the thread's `cp.async` copies so far.
   __device__ void include_copies() { cutlass::arch::cpasync_barrier_arrive(&state); }
-  __device__ void expect(uint32_t bytes) { Impl::expect_transaction(&state, bytes); }
+  // One arrival, after which the phase waits also for that many bytes from the copy engine.
+  __device__ void arrive_expecting(uint32_t bytes) { Impl::arrive_and_expect_tx(&state, bytes); }
   // Until the phase of that parity has ended.
   __device__ void wait(uint32_t parity) { Impl::wait(&state, parity); }
 };

@@ -54,13 +54,19 @@ void launch(Kernel kernel, Grid grid, Stream stream, const Arguments&... argumen
   launch_with(false, kernel, grid, stream, arguments...);
 }
 
-// Programmatic dependent launch: in code built for sm_90 or newer, the kernel may start while the
-// one before it runs. It must call `await_previous_kernel` before it relies on that one's end.
-template <class Kernel, class... Arguments>
-void launch_early(Kernel kernel, Grid grid, Stream stream, const Arguments&... arguments) {
+// Whether the kernel's code is for sm_90 or newer, which has programmatic dependent launch.
+template <class Kernel>
+bool can_start_early(Kernel kernel) {
   cudaFuncAttributes compiled;
   check(cudaFuncGetAttributes(&compiled, kernel));
-  launch_with(compiled.ptxVersion >= 90, kernel, grid, stream, arguments...);
+  return compiled.ptxVersion >= 90;
+}
+
+// The kernel may then start while the one before it runs. It must call `await_previous_kernel`
+// before it relies on that one's results, and some thread must do so before it ends.
+template <class Kernel, class... Arguments>
+void launch_early(Kernel kernel, Grid grid, Stream stream, const Arguments&... arguments) {
+  launch_with(can_start_early(kernel), kernel, grid, stream, arguments...);
 }
 
 __device__ __forceinline__ void let_next_kernel_start() {

@@ -20,6 +20,14 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+// `lane()`, read where it is written. What follows from it is then not moved out of a loop, to hold
+// registers for a branch that is seldom taken.
+__device__ __forceinline__ uint32_t lane_here() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 __device__ __forceinline__ void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
@@ -28,7 +36,7 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Starts a copy of 8 or 16 bytes to shared memory. If they are not wanted, it reads nothing and
+// Starts a copy of 4, 8 or 16 bytes to shared memory. If they are not wanted, it reads nothing and
 // writes zeros.
 template <int Bytes>
 __device__ __forceinline__ void copy_or_clear(uint32_t shared, const char* source, bool wanted) {

@@ -51,7 +51,7 @@ _TENSOR_CORES = (
     ),
 )
 _DECODE = (
-    Need("a `[B, T, Hq, D]` query with T up to 8", lambda x: (x.tokens or 9) <= 8),
+    Need("a `[B, T, Hq, D]` query with T up to 8, or a flat one", lambda x: (x.tokens or 1) <= 8),
     Need("no `mask` and no `batch_invariant`", lambda x: not (x.masked or x.batch_invariant)),
     _of_rows(
         "head sizes that are multiples of 16, and pages of whole 16-byte words",

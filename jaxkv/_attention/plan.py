@@ -52,6 +52,7 @@ class Attention(NamedTuple):
     block_size: int
     batch: int
     num_tokens: int
+    decode_tokens: int
     group: int
     table_width: int
     scale: float
@@ -74,6 +75,8 @@ class Attention(NamedTuple):
     schedule: Buffer
     partial_rows: int
     partials: Buffer
+    decode_rows: int
+    decode_partials: Buffer
     carry_rows: int
     carries: Buffer
 
@@ -98,10 +101,13 @@ def attend(cache: Cache, operands: Operands, *, options: Options) -> Call:
     # Kernels split the work no further than scratch allows. These sizes serve the largest GPUs.
     width = -(-views[1].width // 4) * 4 + 4
     most_rows = max(_SCRATCH_BYTES // 4 // width, 128)
-    if kernel == "decode":  # Each of 2,048 warps has 8 rows, of two unfinished sequences.
-        groups = spec.num_heads * -(-query.shape[1] * group // 8)
-        partial_rows = 2 * rows // batch * min(-(-2048 // groups), batch * -(-capacity // 16))
-    else:
+    decode_tokens = decode_rows = partial_rows = 0
+    if kernel == "decode":  # In a flat batch, it takes the sequences that fill at most 8 rows.
+        decode_tokens, warps = (tokens, 2048) if tokens else (max(8 // group, 1), 4096)
+        groups = spec.num_heads * -(-decode_tokens * group // 8)
+        splits = min(-(-warps // groups), batch * -(-capacity // 16))
+        decode_rows = 2 * splits * decode_tokens * query.shape[-2]  # Two may be unfinished.
+    if kernel != "decode" or not tokens:
         partial_rows = min(rows * min(capacity // 64, 128), most_rows)
     carry_rows = 0
     if options.batch_invariant and capacity > _SEGMENT:  # A tile for each thread block.
@@ -120,6 +126,7 @@ def attend(cache: Cache, operands: Operands, *, options: Options) -> Call:
         block_size=spec.block_size,
         batch=batch,
         num_tokens=num_tokens,
+        decode_tokens=decode_tokens,
         group=group,
         table_width=table_width,
         scale=options.scale,
@@ -134,6 +141,8 @@ def attend(cache: Cache, operands: Operands, *, options: Options) -> Call:
         schedule=floats(batch + 1, _SCHEDULE_BYTES // 4),
         partial_rows=partial_rows,
         partials=floats(max(partial_rows, 1), width),
+        decode_rows=decode_rows,
+        decode_partials=floats(max(decode_rows, 1), width),
         carry_rows=carry_rows,
         carries=floats(max(carry_rows, 1), width),
     )

@@ -23,7 +23,7 @@ KERNELS = list(kernels.KERNELS) if ON_GPU else ["decode"]
 _STATIC = ("scale", "window", "soft_cap", "return_lse", "batch_invariant")
 
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
-each_ragged_kernel = pytest.mark.parametrize("kernel", KERNELS[-3:])
+each_prefill_kernel = pytest.mark.parametrize("kernel", KERNELS[-3:])  # for what "decode" passes on
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from attention_helpers import (
     Batch,
     assert_close,
     each_kernel,
-    each_ragged_kernel,
+    each_prefill_kernel,
     jitted,
     make_batch,
 )
@@ -49,7 +49,7 @@ SPECS = [
 def test_formats_layouts_and_sizes(rng, spec):
     make_batch(rng, spec, T=2).check()
     ragged = make_batch(rng, spec, T=[0, 1, 37, 2, 50], padding=3)
-    for kernel in KERNELS[-3:]:
+    for kernel in KERNELS:
         ragged.check(kernel)
 
 
@@ -161,7 +161,7 @@ def test_any_split_of_the_work_is_right_and_repeatable(rng, kernel, format, grou
     assert_bytes(batch.check(kernel), batch.run(kernel, return_lse=True))
 
 
-@each_ragged_kernel
+@each_prefill_kernel
 @pytest.mark.parametrize("T", [40, 300])
 def test_a_chunk_on_a_long_context_is_split(rng, kernel, T):
     make_batch(rng, BASE.but(D=16), lengths=[9000], T=T, group=2).check(kernel)

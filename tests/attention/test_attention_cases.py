@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from attention_helpers import ON_GPU, Batch, each_kernel, each_ragged_kernel, with_values
+from attention_helpers import ON_GPU, Batch, each_kernel, each_prefill_kernel, with_values
 from reference import BF16, F16, F32
 from specs import CODES, PERS
 
@@ -25,12 +25,12 @@ def assert_outputs(output, expected, tolerance=2**-8):
     np.testing.assert_allclose(columns, np.broadcast_to(expected, columns.shape), rtol=tolerance)
 
 
-@each_ragged_kernel
+@each_kernel
 def test_a_chunk_beside_a_decode(kernel):
     assert_outputs(with_values([[1, 2, 3, 4, 5], [10, 20]], T=[2, 1]).run(kernel), [2.5, 3, 15])
 
 
-@each_ragged_kernel
+@each_kernel
 def test_empty_rows_and_padding(kernel):
     batch = with_values([[9, 9, 9], [2, 4], [], [7]], T=[0, 1, 0, 1])
     batch.query = np.concatenate([batch.query, np.full_like(batch.query, np.nan)])
@@ -74,7 +74,7 @@ def test_with_nothing_to_see_the_lse_is_the_sink(kernel):
     assert lse.ravel().tolist() == [-np.inf, 1.5, 1.5]  # The first token lies before position 0.
 
 
-@each_ragged_kernel
+@each_prefill_kernel
 @pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize(
     ("parents", "window", "expected"),
@@ -88,7 +88,7 @@ def test_a_window_counts_depth_in_a_tree(kernel, flat, parents, window, expected
     assert_outputs(batch.run(kernel, mask=mask if flat else mask[None], window=window), expected)
 
 
-@each_ragged_kernel
+@each_kernel
 def test_a_nan_stays_in_its_sequence(kernel):
     batch = with_values([[2] * 5, [1] * 299 + [np.nan], [3] * 70], T=[5, 300, 70])
     output = np.asarray(batch.run(kernel), F32)
@@ -118,7 +118,7 @@ def test_many_faint_keys_count_beside_one_strong(kernel, sequences):
     assert_outputs(output, [1] * sequences, tolerance=0.002)
 
 
-@each_ragged_kernel
+@each_kernel
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_gpt_oss_layers_match_transformers(kernel, dtype):
     """A scan over a sliding layer and a full one: two chunks of a prompt, then a decode."""

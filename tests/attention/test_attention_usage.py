@@ -148,7 +148,7 @@ def lower_for_cuda(monkeypatch, batch, **options):
         (BASE.but(format="int8/block", layout="INTERLEAVED", S=3, D=256), {"T": 8}, {}, "decode"),
         (BASE.but(format="e4m3", layout="PAGE_MAJOR", H=1, S=1), {"dtype": F16}, {}, "decode"),
         (BASE, {"T": 9}, {}, "prefill"),
-        (BASE, {"T": [1] * 5}, {}, "prefill"),
+        (BASE, {"T": [1] * 5}, {}, "decode"),
         (BASE, {}, {"batch_invariant": True}, "prefill"),
         (BASE, {}, {"mask": np.ones((5, 1, 1), bool)}, "prefill"),
         (BASE.but(format="e4m3/token", D=72), {}, {}, "prefill"),

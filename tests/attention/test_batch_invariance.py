@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from attention_helpers import BASE, Batch, assert_close, each_ragged_kernel, make_batch
+from attention_helpers import BASE, Batch, assert_close, each_prefill_kernel, make_batch
 from helpers import assert_bytes
 from reference import BF16, F16, F32
 
@@ -19,7 +19,7 @@ def view(batch, rows, T, width=None):
     return Batch(np.concatenate(query), batch.twin, tables, lengths, np.cumsum([0, *T]))
 
 
-@each_ragged_kernel
+@each_prefill_kernel
 @pytest.mark.parametrize(
     ("format", "dtype", "options"),
     [
@@ -54,7 +54,7 @@ def test_one_token_in_any_company(rng, kernel, format, dtype, options):
     assert_bytes([x[0] for x in last_token(rectangular)], list(expected))
 
 
-@each_ragged_kernel
+@each_prefill_kernel
 @pytest.mark.parametrize("format", ["bf16", "int8/token"])
 @pytest.mark.parametrize("window", [None, 90, 2500])
 def test_every_token_of_a_chunk_equals_its_decode(rng, kernel, format, window):
@@ -67,7 +67,7 @@ def test_every_token_of_a_chunk_equals_its_decode(rng, kernel, format, window):
     assert_bytes(decodes.run(kernel, **options), chunk.run(kernel, **options))
 
 
-@each_ragged_kernel
+@each_prefill_kernel
 def test_block_ids_do_not_matter(rng, kernel):
     batch = make_batch(rng, lengths=[2500, 90], T=[3, 90])
     expected = batch.check(kernel, batch_invariant=True)

@@ -6,7 +6,8 @@ import pytest
 from attention_helpers import (
     BASE,
     assert_close,
-    each_ragged_kernel,
+    each_kernel,
+    each_prefill_kernel,
     jitted,
     make_batch,
     random_trees,
@@ -23,7 +24,7 @@ import jaxkv
 INT32 = st.sampled_from([-(2**31), -1, 2**28, 2**30, 2**31 - 1]) | st.integers(0, 100)
 
 
-@each_ragged_kernel
+@each_kernel
 @pytest.mark.parametrize("format", ["bf16", "e4m3/token"])
 def test_prompts_chunks_and_decodes_share_one_program(rng, kernel, format):
     """There are several items of each kind for every thread block."""
@@ -38,7 +39,7 @@ def test_prompts_chunks_and_decodes_share_one_program(rng, kernel, format):
     assert jitted(kernel)._cache_size() == programs + 1
 
 
-@each_ragged_kernel
+@each_prefill_kernel
 @pytest.mark.parametrize("width", [1, 33, 128])
 @pytest.mark.parametrize("window", [None, 3, 50, 200])
 def test_trees_beside_sequences_that_stay_causal(rng, kernel, width, window):
@@ -49,7 +50,7 @@ def test_trees_beside_sequences_that_stay_causal(rng, kernel, width, window):
     batch.check(kernel, mask=mask, window=window)
 
 
-@each_ragged_kernel
+@each_prefill_kernel
 def test_a_mask_may_admit_later_tokens_or_none(rng, kernel):
     batch = make_batch(rng, T=40)
     mask = rng.random((5, 40, 40)) < 0.5
@@ -58,7 +59,7 @@ def test_a_mask_may_admit_later_tokens_or_none(rng, kernel):
     batch.check(kernel, mask=mask, window=25)
 
 
-@each_ragged_kernel
+@each_kernel
 @given(
     starts=st.lists(INT32, min_size=4, max_size=4),
     lengths=st.lists(INT32, min_size=3, max_size=3),
@@ -72,7 +73,8 @@ def test_no_index_reaches_outside_a_buffer(kernel, starts, lengths, blocks, wind
     batch.tables[:, 2] = [x if x > 100 else ~abs(x) % -(2**31) for x in blocks]
     batch.lengths[...] = lengths
     batch.starts[...] = [0, *np.sort(np.mod(starts[1:], 61))] if ordered else starts
-    options = {"window": np.int32(window), "mask": rng.random((60, 25)) < 0.5}
+    mask = None if kernel == "decode" else rng.random((60, 25)) < 0.5  # which it would pass on
+    options = {"window": np.int32(window), "mask": mask}
     call = jitted(kernel, static=())
     output = call(*batch.arguments(), query_starts=batch.starts, **options)
     assert np.isfinite(np.asarray(output, F32)).all()  # What must not be read is NaN.

@@ -18,43 +18,54 @@ constexpr int kWarps = 4, kResident = 2;
 // The most warps that merge one row, and the splits that each of them reads at once.
 constexpr int kMergeWarps = 16, kAtOnce = 4;
 
-__device__ SplitRange* split_ranges(const AttentionParams& a) {
-  return reinterpret_cast<SplitRange*>(a.schedule);
-}
+constexpr uint32_t kFiner = TUNE(FINER, 4);
 
 // A split leaves at most two sequences unfinished: its first, and its last, which it opens.
 __device__ float* partial_row(const AttentionParams& a, uint32_t split, bool opens, uint32_t row) {
-  return a.partials +
+  return a.decode_partials +
          uint64_t{(2 * split + opens) * rows_per_sequence(a) + row} * a.partial_width();
 }
 
 __device__ __forceinline__ void finish(const AttentionParams& a, const Partial& result,
-                                       uint32_t sequence, uint32_t row, uint32_t column) {
-  const bool exists = a.sinks && a.sequence(sequence).prefix + int32_t(row / a.query_heads()) >= 0;
-  result.finish(a, sequence * rows_per_sequence(a) + row, column, exists);
+                                       const Sequence& s, uint32_t row, uint32_t column) {
+  const bool exists = a.sinks && s.prefix + int32_t(row / a.query_heads()) >= 0;
+  result.finish(a, s.first_token * a.query_heads() + row, column, exists);
+}
+
+// Beside a prefill kernel, thread blocks start at uneven times, which smaller splits even out.
+__device__ uint32_t splits_in_use(const AttentionParams& a, uint32_t splits) {
+  if (!a.starts) return splits;
+  const ScheduleHeader& header = *Schedule(a).header;
+  return !header.has_decodes ? 0 : header.blocks > 0 ? gridDim.y : splits;
 }
 
 // A thread block serves a few row groups of one split. A group's warps take turns at its tiles.
 template <class Tile>
 __global__ void __launch_bounds__(kWarps* kWarp, kResident)
-    decode_kernel(const __grid_constant__ AttentionParams a, uint32_t log_warps_per_group) {
+    decode_kernel(const __grid_constant__ AttentionParams a, uint32_t log_warps_per_group, uint32_t coarse) {
   auto& storage = shared_storage<SharedStorage<Tile>[kWarps]>();
   const uint32_t warp = uniform(threadIdx.x / kWarp), split = blockIdx.y;
   const uint32_t warps = 1 << log_warps_per_group, turn = warp & (warps - 1);
   const RowGroup rows(a, (blockIdx.x * kWarps + warp) >> log_warps_per_group, Tile::kRows);
-  if (TUNE(EARLY, 1)) let_next_kernel_start();
+  let_next_kernel_start();
+  const uint32_t splits = uniform(splits_in_use(a, coarse));
+  // What follows waits for this kernel alone, so it must outlast the one before.
+  auto end = [&] {
+    if (blockIdx.x == 0 && split + 1 == gridDim.y) await_previous_kernel();
+  };
+  if (split >= splits) return end();
 
-  EvenSplit<Tile::kTokens> schedule(a, split, gridDim.y, warps);
+  EvenSplit<Tile::kTokens> schedule(a, split, splits, warps);
   for (Segment s; schedule.next(s);) {
     const bool opens = split == s.splits.first, alone = s.splits.first == s.splits.last;
-    if (opens && blockIdx.x == 0 && threadIdx.x == 0) split_ranges(a)[s.sequence] = s.splits;
+    if (opens && blockIdx.x == 0 && threadIdx.x == 0) Schedule(a).split_ranges[s.sequence.index] = s.splits;
     Mainloop<Tile> mainloop(a, rows, s, storage[warp]);
     mainloop.run(s.begin + turn * Tile::kTokens, warps * Tile::kTokens);
     mainloop.save();
     __syncthreads();
 
     JAXKV_NO_UNROLL
-    for (uint32_t r = turn; r < Tile::kRows && rows.token(a, r) < a.tokens; r += warps) {
+    for (uint32_t r = turn; r < Tile::kRows && rows.token(a, r) < s.sequence.tokens; r += warps) {
       const uint32_t row = rows.row(a, r);
       JAXKV_NO_UNROLL
       for (uint32_t column = 4 * lane(); column < a.value.width; column += 4 * kWarp) {
@@ -69,6 +80,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResident)
     }
     __syncthreads();
   }
+  end();
 }
 
 // A thread block for 128 columns of `blockDim.z` rows. A row's warps take turns at the splits.
@@ -77,9 +89,13 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
   __shared__ alignas(16) float shared[kMergeWarps][4 * kWarp + 4];
   const uint32_t index = blockIdx.x * blockDim.z + threadIdx.z, turn = threadIdx.y;
   const uint32_t warps = blockDim.y, column = 4 * (blockIdx.y * kWarp + lane());
-  const uint32_t sequence = index / rows, row = index % rows;
+  const uint32_t row = index % rows;
+  const Sequence sequence = a.sequence(min(index / rows, a.batch - 1));
+  const bool served = index / rows < a.batch && a.is_decode(sequence.tokens) && row < sequence.tokens * a.query_heads();
+  let_next_kernel_start();
   await_previous_kernel();
-  const SplitRange splits = sequence < a.batch ? split_ranges(a)[sequence] : SplitRange{};
+  const Schedule schedule(a);
+  const SplitRange splits = served && (!a.starts || schedule.header->has_decodes) ? schedule.split_ranges[sequence.index] : SplitRange{};
   const bool wanted = splits.first != splits.last && column < a.value.width;
 
   Partial all;
@@ -112,7 +128,7 @@ void launch_merge_splits(const AttentionParams& a, uint32_t splits, Stream strea
 
 template <class Tile>
 void launch_decode(const AttentionParams& a, Stream stream) {
-  const uint32_t groups = a.heads() * ceil_div(a.tokens * a.group.value, Tile::kRows);
+  const uint32_t groups = a.heads() * ceil_div(a.decode_tokens * a.group.value, Tile::kRows);
   const uint32_t all_warps = multiprocessors() * kResident * kWarps;
   // All of a group's warps wait while it starts on another sequence. A large batch has many such
   // starts, so it gets more splits with fewer warps each.
@@ -121,19 +137,23 @@ void launch_decode(const AttentionParams& a, Stream stream) {
          groups * warps / 2 % kWarps == 0) {
     warps /= 2;
   }
-  const uint32_t most = greatest(a.partial_rows / 2 / rows_per_sequence(a), 1u);
+  const uint32_t most = greatest(a.decode_rows / 2 / rows_per_sequence(a), 1u);
   const uint32_t splits = std::clamp(all_warps / groups / warps, 1u, most);
-  const Grid grid{
-      {groups * warps / kWarps, splits}, kWarps * kWarp, kWarps * sizeof(SharedStorage<Tile>)};
-  launch(decode_kernel<Tile>, grid, stream, a, ceil_log2(warps));
-  if (splits > 1) launch_merge_splits(a, splits, stream);
+  const uint32_t fine = a.starts ? least(kFiner * splits, most) : splits;
+  const Grid grid{{groups * warps / kWarps, fine}, kWarps * kWarp, kWarps * sizeof(SharedStorage<Tile>)};
+  if (a.starts) {
+    launch_early(decode_kernel<Tile>, grid, stream, a, ceil_log2(warps), splits);
+  } else {
+    launch(decode_kernel<Tile>, grid, stream, a, ceil_log2(warps), splits);
+  }
+  if (fine > 1) launch_merge_splits(a, splits, stream);
 }
 
 // Two groups of 8 rows read K and V once, where registers allow.
 template <class T, int Width>
 void launch_for_width(const AttentionParams& a, Stream stream) {
   constexpr int kMostGroups = Width <= 128 ? 2 : 1;
-  const bool many_rows = a.tokens * a.group.value > 8;
+  const bool many_rows = a.decode_tokens * a.group.value > 8;
   many_rows ? launch_decode<Tile<T, Width, kMostGroups>>(a, stream)
             : launch_decode<Tile<T, Width, 1>>(a, stream);
 }

@@ -11,11 +11,11 @@ struct RowGroup {
   uint32_t head, first;
 
   __device__ RowGroup(const AttentionParams& a, uint32_t index, uint32_t rows) {
-    uint32_t groups = (a.tokens * a.group.value + rows - 1) / rows;
+    uint32_t groups = (a.decode_tokens * a.group.value + rows - 1) / rows;
     head = index / groups;
     first = index % groups * rows;
   }
-  // `a.tokens` or more for a row that does not exist.
+  // The row exists if its sequence has this token.
   __device__ uint32_t token(const AttentionParams& a, uint32_t r) const {
     return (first + r) / a.group;
   }
@@ -26,7 +26,7 @@ struct RowGroup {
 };
 
 __host__ __device__ inline uint32_t rows_per_sequence(const AttentionParams& a) {
-  return a.tokens * a.query_heads();
+  return a.decode_tokens * a.query_heads();
 }
 
 // A warp's shared memory: tiles during a pass, and each row's partial result after it.
@@ -44,8 +44,6 @@ class Mainloop {
       : a(a),
         rows_(rows),
         segment_(segment),
-        layer_(a.layers.at(segment.sequence, 0)),
-        window_(max(int32_t(a.windows.at(segment.sequence, a.window)), 0)),
         shared_(shared) {}
 
   // Attends to the segment's tiles at `begin`, `begin + stride` and so on. Each tile's successor is
@@ -74,7 +72,7 @@ class Mainloop {
       Tile::score(fragments, query, scores);
       JAXKV_UNROLL
       for (int group = 0; group < Tile::kGroups; ++group) {
-        softmax_[group].weigh(scores[group], sums_[group], tokens, window_, a.soft_cap);
+        softmax_[group].weigh(scores[group], sums_[group], tokens, segment_.sequence.window, a.soft_cap);
       }
       values.template receive<true>(fragments);
       request(values, a.value, next);
@@ -108,25 +106,24 @@ class Mainloop {
   };
 
   __device__ __forceinline__ uint32_t look_up(uint32_t at) const {
-    const int32_t* table = a.tables + uint64_t{segment_.sequence} * a.table_width;
     uint32_t position = at + lane();
     bool inside = lane() < Tile::kTokens && position < segment_.end;
-    return inside ? __ldg(table + position / a.block_size) : -1;
+    return inside ? __ldg(a.entry_at(segment_.sequence.index, position)) : -1;
   }
 
   __device__ __forceinline__ Token locate(uint32_t at, uint32_t block) const {
-    bool live = block < a.num_blocks && layer_ < a.key.codes.layers;
+    bool live = block < a.num_blocks && segment_.sequence.end > 0;
     uint32_t slot = live ? block * a.block_size.value + (at + lane()) % a.block_size : 0;
     auto scale = [&](const KvView& part) {
       if (!Tile::kBytewise || part.scale == Scale::kNone || !live) return 1.f;
-      return __ldg(reinterpret_cast<const float*>(part.scales.row(layer_, slot, rows_.head)));
+      return __ldg(reinterpret_cast<const float*>(part.scales.row(segment_.sequence.layer, slot, rows_.head)));
     };
     return {slot, __ballot_sync(kWholeWarp, live), scale(a.key), scale(a.value)};
   }
 
   __device__ __forceinline__ void request(Tile& tile, const KvView& part,
                                           const Token& token) const {
-    tile.request(part.codes.row(layer_, token.slot, rows_.head), token.live, part.width);
+    tile.request(part.codes.row(segment_.sequence.layer, token.slot, rows_.head), token.live, part.width);
   }
 
   __device__ __forceinline__ static auto spread(uint32_t at, const Token& token) {
@@ -146,8 +143,8 @@ class Mainloop {
   __device__ __forceinline__ void load_query(typename Tile::Query& query) const {
     JAXKV_UNROLL
     for (int group = 0; group < Tile::kGroups; ++group) {
-      uint32_t r = 8 * group + lane() / 4, width = rows_.token(a, r) < a.tokens ? a.key.width : 0;
-      uint64_t row = segment_.sequence * rows_per_sequence(a) + rows_.row(a, r);
+      uint32_t r = 8 * group + lane() / 4, width = rows_.token(a, r) < segment_.sequence.tokens ? a.key.width : 0;
+      uint64_t row = segment_.sequence.first_token * a.query_heads() + rows_.row(a, r);
       auto* values = reinterpret_cast<const uint16_t*>(a.query) + row * a.key.width;
       auto load = [&](auto pair_at) {
         JAXKV_UNROLL
@@ -165,7 +162,7 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void prepare(int group, uint32_t (&query)[Tile::kSteps][2]) {
-    const Sequence s = a.sequence(segment_.sequence);
+    const Sequence& s = segment_.sequence;
     bool ready = (a.type == Code::kF16) == std::is_same_v<Operand, F16>;
     float factor = ready ? s.scale : s.scale * convert(query);
     JAXKV_UNROLL
@@ -194,7 +191,6 @@ class Mainloop {
   const AttentionParams& a;
   const RowGroup rows_;
   const Segment segment_;
-  const uint32_t layer_, window_;
   SharedStorage<Tile>& shared_;
   typename Tile::Sums sums_ = {};
   RowSoftmax<Tile> softmax_[Tile::kGroups];

@@ -7,22 +7,20 @@
 #pragma once
 
 #include "attention/decode/tile.h"
-#include "attention/mask.h"
+#include "attention/schedule.h"
 
 namespace jaxkv {
-
-// The splits that hold partial results of one sequence.
-struct alignas(8) SplitRange {
-  uint32_t first, last;
-};
 
 // The positions that any query token of a sequence sees.
 struct Extent {
   uint32_t begin, end;
+  bool served;  // by this kernel
 
   __device__ Extent(const AttentionParams& a, uint32_t b) {
     const uint32_t length = max(a.lengths[b], 0);
-    const uint32_t reach = max(int32_t(a.windows.at(b, a.window)), 0) + (a.tokens - 1);
+    const uint32_t tokens = a.start_of(b + 1) - a.start_of(b);
+    const uint32_t reach = max(int32_t(a.windows.at(b, a.window)), 0) + (tokens - 1);
+    served = a.is_decode(tokens);
     end = min(length, a.capacity());
     begin = min(length - min(reach, length), end);
   }
@@ -30,7 +28,8 @@ struct Extent {
 
 // Some tiles of one sequence.
 struct Segment {
-  uint32_t sequence, begin, end;  // positions
+  Sequence sequence;
+  uint32_t begin, end;  // positions
   SplitRange splits;
 };
 
@@ -43,7 +42,7 @@ class EvenSplit {
       : a(a), split_(split), gap_(2 * round), stop_(a.batch) {
     uint32_t total = 0, longest = 0;
     for (uint32_t b = lane(); b < a.batch; b += kWarp) {
-      total += tiles(Extent(a, b)) + gap_;
+      total += cost(Extent(a, b));
       longest = max(longest, tiles(Extent(a, b)));
     }
     share_ = max((__reduce_add_sync(kWholeWarp, total) + splits - 1) / splits, round);
@@ -64,9 +63,9 @@ class EvenSplit {
       uint32_t sequence = sequence_++, start = start_;
       Extent extent = Extent(a, sequence);
       uint32_t count = tiles(extent);
-      start_ += count + gap_;
-      if (start + count <= low) continue;
-      segment = {sequence,
+      start_ += cost(extent);
+      if (count == 0 || start + count <= low) continue;
+      segment = {a.sequence(sequence),
                  extent.begin + (max(low, start) - start) * Tokens,
                  min(extent.begin + min(high - start, count) * Tokens, extent.end),
                  {start / share_, (start + count - 1) / share_}};
@@ -78,14 +77,15 @@ class EvenSplit {
  private:
   // An empty sequence has a tile too, so that someone writes its zeros.
   __device__ static uint32_t tiles(Extent extent) {
-    return max((extent.end - extent.begin + Tokens - 1) / Tokens, 1u);
+    return extent.served ? max((extent.end - extent.begin + Tokens - 1) / Tokens, 1u) : 0;
   }
+  __device__ uint32_t cost(Extent extent) const { return tiles(extent) + extent.served * gap_; }
 
   // Passes the sequences that end before this split's share, 32 at a time.
   __device__ __forceinline__ void skip_to_share() {
     for (uint32_t passed = kWarp; passed == kWarp && sequence_ < a.batch; sequence_ += passed) {
       uint32_t b = sequence_ + lane();
-      uint32_t end = inclusive_sum(b < a.batch ? tiles(Extent(a, b)) + gap_ : 0);
+      uint32_t end = inclusive_sum(b < a.batch ? cost(Extent(a, b)) : 0);
       bool behind = start_ + end <= split_ * share_;
       passed = __popc(__ballot_sync(kWholeWarp, behind));
       start_ += __reduce_max_sync(kWholeWarp, behind ? end : 0);

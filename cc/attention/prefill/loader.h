@@ -1,8 +1,8 @@
 // Copies queries, and tiles of a paged cache, into shared memory.
 //
-// Each of the loading warps has an equal share of a tile's tokens, and each lane looks one of them
-// up. A few lanes then copy each row with `cp.async`, which takes any page size and reads no byte
-// that is not wanted. One-byte codes land in a staging area, and their warp widens them.
+// Each of four warps has a quarter of a tile's tokens, and each lane looks one of them up. A few
+// lanes then copy each row with `cp.async`, which takes any page size and reads no byte that is not
+// wanted. One-byte codes land in a staging area, from which widen.h takes them.
 #pragma once
 
 #include "attention/prefill/pages.h"
@@ -11,82 +11,55 @@
 
 namespace jaxkv {
 
-// Rows of one-byte codes, as they lie in the cache.
-template <uint32_t Keys, uint32_t Width>
-struct alignas(128) Staging {
-  char rows[Keys][Width];
-};
-
-// Empty for a cache that needs none.
-template <class C, bool = C::kQuantized>
-struct KvStaging {};
-
-template <class C>
-struct KvStaging<C, true> {
-  Staging<C::kKeys, C::kKeyWidth> key;
-  Staging<C::kKeys, C::kValueWidth> value;
-};
-
-template <bool Second, class A, class B>
-__device__ __forceinline__ auto& either(A& first, B& second) {
-  if constexpr (Second) {
-    return second;
-  } else {
-    return first;
-  }
-}
-
-// For one item. The thread block's first `C::kLoaderWarps` warps make every call.
+// For one item.
 template <class C>
 class Loader {
  public:
-  static constexpr uint32_t kTokens = C::kKeys / C::kLoaderWarps;  // of one warp
+  static constexpr uint32_t kTokens = C::kKeys / kLoaderWarps;  // of one warp
 
-  __device__ Loader(const AttentionParams& a, const KvPages& pages, const Work& work, uint32_t warp)
-      : a(a), pages_(pages), work_(work), warp_(warp) {}
+  __device__ __forceinline__ Loader(const AttentionParams& a, const KvPages& pages,
+                                    const Work& work, uint32_t warp)
+      : a(a),
+        pages_(pages),
+        work_(work),
+        warp_(warp),
+        sequence_(uniform(work.sequence.index)),
+        begin_(uniform(work.begin)),
+        count_(uniform(work.end) - begin_),
+        position_(work.origin + first_token() + lane() % kTokens) {}
 
   __device__ uint32_t first_token() const { return warp_ * kTokens; }
 
   // Rows up to a multiple of 64 are filled, with zeros where there is no query.
   __device__ __forceinline__ void request_query(Swizzled<C::kRows, C::kKeyWidth>& tile) const {
-    constexpr uint32_t kRows = C::kRows / C::kLoaderWarps;
-    const uint32_t first = warp_ * kRows, row = first + lane() % kRows, rows = uniform(work_.rows);
+    constexpr uint32_t kRows = C::kRows / kLoaderWarps;
+    const uint32_t first = warp_ * kRows, row = first + lane_here() % kRows, rows = uniform(work_.rows);
     if (first / 64 * 64 >= rows) return;
     const uint32_t own = row < rows ? work_.query_row(a, row) : kNoSlot, bytes = 2 * a.key.width;
     if (alignment(a.query) == 16) return request_rows<kRows>(tile, first, a.query, own, bytes, bytes);
     const auto* values = reinterpret_cast<const uint16_t*>(a.query) + uint64_t{own} * a.key.width;
     JAXKV_NO_UNROLL
-    for (uint32_t i = lane() / kRows; i < C::kKeyWidth; i += kWarp / kRows) {
+    for (uint32_t i = lane_here() / kRows; i < C::kKeyWidth; i += kWarp / kRows) {
       reinterpret_cast<uint16_t*>(&tile.at(row, i / 8))[i % 8] =
           row < rows && i < a.key.width ? values[i] : 0;
     }
   }
 
-  // The table's entry for this lane's token of a step. It is read a step before `locate` needs it,
-  // and only after the last entry was used, or that use would wait for this read too.
+  // Of this lane's token in a step.
+  __device__ uint32_t position(uint32_t step) const { return position_ + step * C::kKeys; }
+
+  // The table's entry for that token. It is read a step before `locate` needs it, and only after the
+  // last entry was used, or that use would wait for this read too.
   __device__ __forceinline__ uint32_t look_up(uint32_t step) const {
-    const uint32_t at = position(step);
-    return work_.begin <= at && at < work_.end ? a.block_at(work_.sequence.index, at) : ~0u;
+    return position(step) - begin_ < count_ ? a.block_at(sequence_, position(step)) : ~0u;
   }
   __device__ __forceinline__ uint32_t locate(uint32_t step, uint32_t block) const {
     return a.slot_in(block, position(step));
   }
 
-  template <bool IsValue>
-  __device__ __forceinline__ const float* scale_address(uint32_t slot) const {
-    const Pages& pages = pages_.scales;
-    const char* start = head_start((IsValue ? a.value : a.key).scales);
-    return reinterpret_cast<const float*>(start + uint64_t{pages.row(a, slot)} * pages.unit);
-  }
-  template <bool IsValue>
-  __device__ __forceinline__ float load_scale(uint32_t slot) const {
-    return a.key.scale != Scale::kNone && slot != kNoSlot ? __ldg(scale_address<IsValue>(slot)) : 1;
-  }
-
-  __device__ __forceinline__ void describe(KeyInfo<C>& info, uint32_t slot, float scale) const {
-    const uint32_t live = __ballot_sync(kWholeWarp, slot != kNoSlot);
-    if (lane() == 0) reinterpret_cast<Word<kTokens / 8>*>(info.live)[warp_] = live;
-    if (C::kQuantized && lane() < kTokens) info.scales[info.place(first_token() + lane())] = scale;
+  // `live` has a bit for each of the warp's tokens that is read.
+  __device__ __forceinline__ void note_live(uint32_t (&words)[4], uint32_t live) const {
+    if (lane() == 0) reinterpret_cast<Word<kTokens / 8>*>(words)[warp_] = live;
   }
 
   // Starts copying 16-bit rows.
@@ -99,64 +72,45 @@ class Loader {
   }
 
   // Starts copying one-byte rows.
-  template <bool IsValue, uint32_t Width>
-  __device__ __forceinline__ void request(Staging<C::kKeys, Width>& staging, uint32_t slot) const {
-    constexpr uint32_t kLanes = Width % 128 == 0 ? 8 : 4;  // a cache line, if rows are made of those
+  template <bool IsValue>
+  __device__ __forceinline__ void request(Staging<C>& staging, uint32_t slot) const {
+    constexpr uint32_t kWidth = C::template kWidthOf<IsValue>;
+    constexpr uint32_t kLanes = kWidth % 128 == 0 ? 8 : 4;  // a cache line, if rows are made of those
     const KvView& kv = IsValue ? a.value : a.key;
     const Pages& pages = IsValue ? pages_.value : pages_.key;
-    const uint32_t first =
-        shared_address(staging.rows[first_token() + lane() / kLanes]) + lane() % kLanes * 16;
+    const uint32_t lane = lane_here(), row = first_token() + lane / kLanes;
+    const uint32_t first = shared_address(staging.codes) + row * kWidth + lane % kLanes * 16;
     auto each = [&](auto f) {
-      each_word<kTokens, Width, kLanes>(
+      each_word<kTokens, kWidth, kLanes>(
           head_start(kv.codes), pages.row(a, slot), pages.unit, kv.width,
-          [&](int pass, int i, const char* source, int32_t bytes) {
-            f(first + pass * (kWarp / kLanes) * Width + i * 16 * kLanes, source, bytes);
+          [&](int pass, int i, const char* source, int32_t left) {
+            f(first + pass * (kWarp / kLanes) * kWidth + i * 16 * kLanes, source, left);
           });
     };
     if (pages.aligned) {
-      each([](uint32_t to, const char* from, int bytes) { copy_or_clear<16>(to, from, bytes > 0); });
+      each([](uint32_t to, const char* from, int left) { copy_or_clear<16>(to, from, left > 0); });
     } else {
-      each([](uint32_t to, const char* from, int bytes) {
-        copy_or_clear<8>(to, from, bytes > 0);
-        copy_or_clear<8>(to + 8, from + 8, bytes > 8);
+      each([](uint32_t to, const char* from, int left) {
+        copy_or_clear<8>(to, from, left > 0);
+        copy_or_clear<8>(to + 8, from + 8, left > 8);
       });
     }
   }
 
-  // Widens the warp's codes. `scale` is that of this lane's token, for V.
-  template <bool IsValue, uint32_t Width>
-  __device__ __forceinline__ void widen_into(Swizzled<C::kKeys, Width>& tile,
-                                             const Staging<C::kKeys, Width>& staging,
-                                             float scale) const {
-    constexpr uint32_t kLanes = Width % 128 == 0 ? 16 : 8, kEach = Width / 8 / kLanes;  // of a row
-    // Shared memory is slow to answer beside the tensor cores, so eight rows are read at once.
-    constexpr uint32_t kPasses = 8 * kLanes / kWarp;
-    _Pragma("unroll 2") for (uint32_t done = 0; done < kTokens; done += 8) {
-      Word8 codes[kPasses][kEach];
-      float factors[kPasses];
-      auto token = [&](uint32_t pass) { return done + pass * (kWarp / kLanes) + lane() / kLanes; };
-      auto word = [&](uint32_t i) { return lane() % kLanes + i * kLanes; };
-      JAXKV_UNROLL
-      for (uint32_t at = 0; at < kPasses * kEach; ++at) {
-        const uint32_t pass = at / kEach, i = at % kEach;
-        codes[pass][i] = read<Word8>(staging.rows[first_token() + token(pass)] + 8 * word(i));
-        if (IsValue && i == 0) factors[pass] = __shfl_sync(kWholeWarp, scale, token(pass));
-      }
-      visit<8, 8>(a.key.code, [&](auto code) {
-        JAXKV_UNROLL
-        for (uint32_t at = 0; at < kPasses * kEach; ++at) {
-          const uint32_t pass = at / kEach, i = at % kEach;
-          tile.at(first_token() + token(pass), word(i)) =
-              widen_eight<decltype(code), IsValue>(codes[pass][i], IsValue ? factors[pass] : 1);
-        }
-      });
+  template <bool IsValue>
+  __device__ __forceinline__ void request_scales(Staging<C>& staging, uint32_t slot) const {
+    if (lane() >= kTokens) return;
+    float& scale = staging.scales[first_token() + lane()];
+    if (a.key.scale == Scale::kNone) {
+      scale = 1;
+      return;
     }
+    const uint64_t offset = uint64_t{pages_.scales.row(a, slot)} * pages_.scales.unit;
+    copy_or_clear<4>(shared_address(&scale), head_start((IsValue ? a.value : a.key).scales) + offset,
+                     slot != kNoSlot);
   }
 
  private:
-  __device__ uint32_t position(uint32_t step) const {
-    return work_.origin + step * C::kKeys + first_token() + lane() % kTokens;
-  }
   __device__ const char* head_start(const View& view) const {
     return view.data + work_.sequence.layer * view.layer_stride + work_.head * view.head_stride;
   }
@@ -167,10 +121,10 @@ class Loader {
   template <uint32_t Rows, uint32_t MostBytes, uint32_t Lanes, class F>
   __device__ __forceinline__ static void each_word(const char* start, uint32_t own, uint32_t unit,
                                                    int32_t bytes, F f) {
-    const int32_t skipped = lane() % Lanes * 16;
+    const int32_t lane = lane_here(), skipped = lane % Lanes * 16;
     JAXKV_UNROLL
     for (uint32_t pass = 0; pass < Rows * Lanes / kWarp; ++pass) {
-      const uint32_t row = __shfl_sync(kWholeWarp, own, pass * (kWarp / Lanes) + lane() / Lanes);
+      const uint32_t row = __shfl_sync(kWholeWarp, own, pass * (kWarp / Lanes) + lane / Lanes);
       const char* source = start + skipped + uint64_t{row} * unit;
       JAXKV_UNROLL
       for (int32_t at = 0; at < int32_t(MostBytes); at += 16 * Lanes) {
@@ -182,7 +136,7 @@ class Loader {
   template <uint32_t Rows, class Tile>
   __device__ __forceinline__ static void request_rows(Tile& tile, uint32_t first, const char* start,
                                                       uint32_t own, uint32_t unit, int32_t bytes) {
-    const uint32_t row = first + lane() / 8, word = lane() % 8;
+    const uint32_t lane = lane_here(), row = first + lane / 8, word = lane % 8;
     // Rows that are four apart differ in one bit of the swizzle.
     const uint32_t targets[2] = {tile.address(row, word), tile.address(row + 4, word)};
     each_word<Rows, 2 * Tile::kWidth, 8>(
@@ -192,23 +146,10 @@ class Loader {
         });
   }
 
-  template <class T, bool IsValue>
-  __device__ __forceinline__ static Word16 widen_eight(Word8 codes, float scale) {
-    Word16 x;
-    widen<T, false>(codes.words[0], x.words[0], x.words[1]);
-    widen<T, false>(codes.words[1], x.words[2], x.words[3]);
-    JAXKV_UNROLL
-    for (int i = 0; IsValue && i < 4; ++i) {
-      const Two two = F16::decode(x.words[i]);
-      x.words[i] = BF16::encode(two.a * scale, two.b * scale);
-    }
-    return x;
-  }
-
   const AttentionParams& a;
   const KvPages& pages_;
   const Work& work_;
-  const uint32_t warp_;
+  const uint32_t warp_, sequence_, begin_, count_, position_;
 };
 
 }  // namespace jaxkv

@@ -8,15 +8,15 @@
 #include "attention/prefill/epilogue.h"
 #include "attention/prefill/loader.h"
 #include "attention/prefill/softmax.h"
+#include "attention/prefill/widen.h"
 
 namespace jaxkv {
 namespace {
 
-constexpr uint32_t kWarps = 4;
+constexpr uint32_t kWarps = kLoaderWarps;
 
 template <class Shape>
 struct Sm80 : Shape {
-  static constexpr uint32_t kLoaderWarps = kWarps;
   static constexpr uint32_t kSlabs = Shape::kKeyWidth <= 128 ? 2 : 1, kRows = 64 * kSlabs;
   static constexpr uint32_t kKeys = Shape::kKeyWidth <= 192 ? 64 : 32;
 };
@@ -26,7 +26,7 @@ struct SharedStorage {
   Swizzled<C::kRows, C::kKeyWidth> query;
   Swizzled<C::kKeys, C::kKeyWidth> keys;
   Swizzled<C::kKeys, C::kValueWidth> values;
-  KvStaging<C> staging;
+  Staging<C> staging;
   KeyInfo<C> info;
   Work work;
 };
@@ -43,31 +43,33 @@ class Mainloop {
     const bool has_rows = Slabs > 1 || uniform(first_row(0) < work.rows);
     loader_.request_query(shared_.query);
     uint32_t slot = loader_.locate(0, loader_.look_up(0));
-    float scale = request<false>(slot);
+    request<false>(slot);
     await_copies<0>();
     __syncthreads();
     each_slab([&](uint32_t s) { softmax_[s].start(a, work, shared_.query, first_row(s)); });
 
     JAXKV_NO_UNROLL
     for (uint32_t step = 0, steps = uniform(work.steps); step < steps; ++step) {
-      loader_.describe(shared_.info, slot, scale);
-      receive<false>(scale);
-      scale = request<true>(slot);
+      receive<false>();
+      request<true>(slot);
       const uint32_t block = loader_.look_up(step + 1);
       typename Rows::Scores scores[Slabs] = {};
       if (has_rows) {
         score(scores);
         const uint32_t first_key = work.origin + step * C::kKeys;
-        each_slab([&](uint32_t s) { softmax_[s].scale(a, shared_.info, scores[s]); });
+        each_slab([&](uint32_t s) {
+          typename Rows::KeyScales(shared_.info).apply(scores[s]);
+          softmax_[s].cap(a, scores[s]);
+        });
         if (!Rows::sees_all(work, shared_.info, first_key)) {
           each_slab([&](uint32_t s) {
             Rows::mask(a, work, shared_.info, first_row(s), first_key, scores[s]);
           });
         }
       }
-      receive<true>(scale);
+      receive<true>();
       slot = loader_.locate(step + 1, block);
-      if (step + 1 < steps) scale = request<false>(slot);
+      if (step + 1 < steps) request<false>(slot);
       if (has_rows) accumulate(scores);
     }
     each_slab([&](uint32_t s) {
@@ -88,27 +90,30 @@ class Mainloop {
     if constexpr (Slabs > 1) f(1);
   }
 
-  // Returns the scale of this lane's token.
   template <bool IsValue>
-  __device__ __forceinline__ float request(uint32_t slot) {
+  __device__ __forceinline__ void request(uint32_t slot) {
+    const uint32_t live = __ballot_sync(kWholeWarp, slot != kNoSlot);
     if constexpr (C::kQuantized) {
-      loader_.template request<IsValue>(either<IsValue>(shared_.staging.key, shared_.staging.value),
-                                        slot);
+      if (!IsValue) loader_.note_live(shared_.staging.live, live);
+      loader_.template request_scales<IsValue>(shared_.staging, slot);
+      loader_.template request<IsValue>(shared_.staging, slot);
     } else {
+      if (!IsValue) loader_.note_live(shared_.info.live, live);
       loader_.template request<IsValue>(either<IsValue>(shared_.keys, shared_.values), slot);
     }
     close_copies();
-    return C::kQuantized ? loader_.template load_scale<IsValue>(slot) : 1;
   }
 
-  // Its barrier also tells that every warp is done with the other tile.
+  // Its barrier also tells that every warp is done with the other tile, and with the staging area.
   template <bool IsValue>
-  __device__ __forceinline__ void receive(float scale) {
+  __device__ __forceinline__ void receive() {
     await_copies<0>();
     if constexpr (C::kQuantized) {
-      loader_.template widen_into<IsValue>(
-          either<IsValue>(shared_.keys, shared_.values),
-          either<IsValue>(shared_.staging.key, shared_.staging.value), scale);
+      visit<8, 8>(a.key.code, [&](auto code) {
+        widen_tile<decltype(code), IsValue>(shared_.staging, threadIdx.x / kWarp,
+                                            either<IsValue>(shared_.keys, shared_.values),
+                                            shared_.info);
+      });
     }
     __syncthreads();
   }
@@ -143,7 +148,7 @@ class Mainloop {
     typename Rows::Weights weights[Slabs];
     each_slab([&](uint32_t s) {
       softmax_[s].weigh(a, scores[s]);
-      softmax_[s].rescale(sums_[s]);
+      if (softmax_[s].changed_units()) softmax_[s].rescale(sums_[s]);
       Rows::pack(scores[s], weights[s]);
     });
     const uint32_t values = shared_.values.address(lane() % 16, lane() / 16);
@@ -172,8 +177,7 @@ template <class C>
 __global__ void __launch_bounds__(kWarps * kWarp, 2)
     sm80_kernel(const __grid_constant__ AttentionParams a, const __grid_constant__ KvPages pages) {
   auto& shared = shared_storage<SharedStorage<C>>();
-  let_next_kernel_start();
-  await_previous_kernel();
+  await_schedule();
   for (const Work* last = nullptr;; last = &shared.work) {
     if (uniform(threadIdx.x < kWarp)) WorkQueue<C::kRows, C::kKeys>::next(a, last, shared.work);
     __syncthreads();

@@ -52,22 +52,41 @@ struct Softmax {
     return __all_sync(kWholeWarp, common & (info.live[lane() % (kKeys / 32)] == ~0u));
   }
 
-  // Turns products into logits, but for a factor.
-  __device__ __forceinline__ void scale(const AttentionParams& a, const Info& info, Scores& x) const {
-    if constexpr (C::kQuantized) {
-      JAXKV_UNROLL
-      for (uint32_t i = 0; i < kKeys / 2; i += 8) {
-        const float4 s = reinterpret_cast<const float4*>(info.scales)[i / 2 + lane() % 4];
-        x[i + 0] *= s.x, x[i + 1] *= s.y, x[i + 2] *= s.x, x[i + 3] *= s.y;
-        x[i + 4] *= s.z, x[i + 5] *= s.w, x[i + 6] *= s.z, x[i + 7] *= s.w;
+  // The scales of this lane's keys, four to a word.
+  struct KeyScales {
+    static constexpr uint32_t kWords = kKeys / 16, kEarly = C::kQuantized ? least<uint32_t>(TUNE(SCALES, 4), kWords) : 0;
+    const Info& info;
+    float4 words[kWords];
+
+    // Reads as many as registers allow, so that they arrive while the products are under way.
+    __device__ __forceinline__ explicit KeyScales(const Info& info) : info(info) { load<0, kEarly>(); }
+
+    __device__ __forceinline__ void apply(Scores& x) {
+      if constexpr (C::kQuantized) {
+        load<kEarly, kWords>();
+        JAXKV_UNROLL
+        for (uint32_t i = 0; i < kKeys / 2; i += 8) {
+          const float4 s = words[i / 8];
+          x[i + 0] *= s.x, x[i + 1] *= s.y, x[i + 2] *= s.x, x[i + 3] *= s.y;
+          x[i + 4] *= s.z, x[i + 5] *= s.w, x[i + 6] *= s.z, x[i + 7] *= s.w;
+        }
       }
     }
-    if (a.soft_cap > 0) {
-      const float inverse = __fdividef(1, a.soft_cap);
+
+    template <int32_t Begin, int32_t End>
+    __device__ __forceinline__ void load() {
       JAXKV_UNROLL
-      for (uint32_t i = 0; i < kKeys / 2; ++i)
-        x[i] = fast_tanh(x[i] * (factors[i / 2 % 2] * inverse));
+      for (int32_t i = Begin; i < End; ++i) {
+        words[i] = reinterpret_cast<const float4*>(info.scales)[4 * i + lane() % 4];
+      }
     }
+  };
+
+  __device__ __forceinline__ void cap(const AttentionParams& a, Scores& x) const {
+    if (a.soft_cap == 0) return;
+    const float inverse = __fdividef(1, a.soft_cap);
+    JAXKV_UNROLL
+    for (uint32_t i = 0; i < kKeys / 2; ++i) x[i] = fast_tanh(x[i] * (factors[i / 2 % 2] * inverse));
   }
 
   __device__ __forceinline__ static void mask(const AttentionParams& a, const Work& work,
@@ -117,10 +136,15 @@ struct Softmax {
     }
   }
 
-  // Brings the weighted values of earlier tiles to the units that `weigh` chose.
+  // Whether `weigh` changed a unit of any row. A total is never negative, but with that test the
+  // compiler must finish the whole softmax before it branches on this.
+  __device__ __forceinline__ bool changed_units() const {
+    return __any_sync(kWholeWarp, (decays[0] != 1) | (decays[1] != 1) | (sums[0].total + sums[1].total < 0));
+  }
+
+  // Brings the weighted values of earlier tiles to the new units.
   template <uint32_t N>
   __device__ __forceinline__ void rescale(float (&values)[N]) const {
-    if (!__any_sync(kWholeWarp, decays[0] != 1 || decays[1] != 1)) return;
     JAXKV_UNROLL
     for (uint32_t i = 0; i < N; ++i) values[i] *= decays[i / 2 % 2];
   }

@@ -19,6 +19,8 @@ template <class T, uint32_t KeyWidth, uint32_t ValueWidth>
 struct Shape {
   static constexpr bool kQuantized = T::kBits == 8;
   static constexpr uint32_t kKeyWidth = KeyWidth, kValueWidth = ValueWidth;
+  template <bool IsValue>
+  static constexpr uint32_t kWidthOf = IsValue ? ValueWidth : KeyWidth;
   using Key = std::conditional_t<kQuantized, F16, T>;
   using Value = std::conditional_t<kQuantized, BF16, T>;
 };
@@ -58,6 +60,29 @@ struct alignas(1024) Swizzled {
     return shared_address(bytes) + offset(row, word);
   }
 };
+
+constexpr uint32_t kLoaderWarps = 4;
+
+// A tile of K or of V in one-byte codes, as they lie in the cache. It is empty for other caches.
+template <class C, bool = C::kQuantized>
+struct Staging {};
+
+template <class C>
+struct alignas(128) Staging<C, true> {
+  char codes[C::kKeys * C::kKeyWidth];
+  float scales[C::kKeys];
+  uint32_t live[4];
+  bool done;  // there are no more tiles
+};
+
+template <bool Second, class A, class B>
+__device__ __forceinline__ auto& either(A& first, B& second) {
+  if constexpr (Second) {
+    return second;
+  } else {
+    return first;
+  }
+}
 
 // What the softmax needs to know of a tile's keys.
 template <class C>

@@ -53,14 +53,13 @@ class Consumer {
       clear_sums();
       JAXKV_NO_UNROLL
       for (uint32_t step = 1; step < steps_; ++step) {
-        run_step(step);
-        softmax_.rescale(sums_);
+        run_step<false>(step);
       }
       await_item();
-      if (rows_ == 0 || (rows_ > 64) != takes_turns_ || !TUNE(CROSS, 1)) break;
+      if (rows_ == 0 || (rows_ > 64) != takes_turns_) break;
       const SoftmaxSum finished[2] = {softmax_.sums[0], softmax_.sums[1]};
       start_item();
-      run_step(0);
+      run_step<true>(0);
       write_rows<C::kRows>(a, last_work(), first_row(), finished, sums_);
     }
     const Descriptor values = await_values();
@@ -81,13 +80,20 @@ class Consumer {
     await_item();
   }
 
+  // In an item's first step, the sums are still those of the item before.
+  template <bool First>
   __device__ __forceinline__ void run_step(uint32_t step) {
-    const Descriptor values = await_values(), keys = await_keys();
+    const Descriptor keys = await_keys();
     take_turn([&] {
       start_scores(keys);
-      start_sums(values);
+      start_sums(await_values());
     });
     weigh<1>(step);
+    // This branch also keeps ptxas from putting the wait for the sums before the softmax.
+    if (__builtin_expect(softmax_.changed_units(), 0)) {
+      await_products<0>(sums_);
+      if (!First) softmax_.rescale(sums_);
+    }
     finish_sums();
     end_step();
   }
@@ -166,11 +172,17 @@ class Consumer {
   __device__ __forceinline__ void weigh(uint32_t step) {
     const KeyInfo<C>& info = shared_.info[key_.stage()];
     const uint32_t first_key = work().origin + step * C::kKeys;
-    const bool sees_all = Rows::sees_all(work(), info, first_key);
+    const bool plain = Rows::sees_all(work(), info, first_key) & (a.soft_cap == 0);
+    typename Rows::KeyScales scales(info);
     await_products<Later>(scores_);
     if (!C::kQueryInRegisters && step + 1 == steps_) release_query();
-    softmax_.scale(a, info, scores_);
-    if (!sees_all) Rows::mask(a, work(), info, first_row(), first_key, scores_);
+    scales.apply(scores_);
+    if (__builtin_expect(!plain, 0)) {
+      softmax_.cap(a, scores_);
+      if (a.soft_cap == 0 || !Rows::sees_all(work(), info, first_key)) {
+        Rows::mask(a, work(), info, first_row(), first_key, scores_);
+      }
+    }
     shared_.key_ring.release(key_);
     softmax_.weigh(a, scores_);
   }

@@ -7,25 +7,28 @@
 #include "attention/kernels.h"
 #include "attention/prefill/sm90/consumer.h"
 #include "attention/prefill/sm90/producer.h"
+#include "attention/prefill/sm90/widener.h"
 
 namespace jaxkv {
 namespace {
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, 1)
+__global__ void __launch_bounds__(C::kWarpgroups * kWarpgroup, 1)
     sm90_kernel(const __grid_constant__ AttentionParams a, const __grid_constant__ KvPages pages, const __grid_constant__ PageMaps maps) {
   auto& shared = shared_storage<SharedStorage<C>>();
   const uint32_t warpgroup = uniform(threadIdx.x / kWarpgroup);
   if (threadIdx.x == 0) shared.init();
   __syncthreads();
-  let_next_kernel_start();
-  if (warpgroup < C::kProducers) {
+  await_schedule();
+  if (warpgroup == 0) {
     give_up_registers<C::kProducerRegisters>();
-    await_previous_kernel();
     Producer<C>(a, pages, maps, shared).run();
-  } else {
+  } else if (warpgroup >= C::kWarpgroups - kConsumers) {
     take_registers<C::kConsumerRegisters>();
-    Consumer<C>(a, shared, warpgroup - C::kProducers).run();
+    Consumer<C>(a, shared, warpgroup - (C::kWarpgroups - kConsumers)).run();
+  } else if constexpr (C::kQuantized) {
+    give_up_registers<C::kWidenerRegisters>();
+    visit<8, 8>(a.key.code, [&](auto code) { widen_until_done<decltype(code)>(shared); });
   }
 }
 
@@ -36,8 +39,8 @@ void attend_sm90(const AttentionParams& a, Stream stream) {
     using C = Sm90<decltype(shape)>;
     static_assert(sizeof(SharedStorage<C>) <= 227 << 10);
     const KvPages pages = *KvPages::of(a);
-    launch_scheduled(sm90_kernel<C>, C::kRows, C::kKeys, C::kThreads, sizeof(SharedStorage<C>), stream,
-                     a, pages, PageMaps::of<C>(a, pages, Loader<C>::kTokens));
+    launch_scheduled(sm90_kernel<C>, C::kRows, C::kKeys, C::kWarpgroups * kWarpgroup, sizeof(SharedStorage<C>), stream,
+                     a, pages, PageMaps::of<C>(a, pages));
   });
 }
 

@@ -8,15 +8,16 @@ namespace jaxkv {
 
 // The coordinates are column, token, block, head and layer.
 struct PageMaps {
-  TensorMap key, value;
-  uint32_t rows = 0;  // that one copy takes, or 0 if the pages do not suit the copy engine
+  static constexpr uint32_t kRows = 16;  // that one copy takes
 
-  // A copy takes at most `most_rows`. One-byte rows arrive whole, and others in swizzled panels.
+  TensorMap key, value;
+  bool usable = false;
+
+  // One-byte rows arrive whole, and others in swizzled panels.
   template <class C>
-  static PageMaps of(const AttentionParams& a, const KvPages& pages, uint32_t most_rows) {
+  static PageMaps of(const AttentionParams& a, const KvPages& pages) {
     PageMaps maps;
-    const uint32_t rows = std::gcd(a.block_size.value, most_rows);
-    if (rows < 8 || !pages.key.aligned || !pages.value.aligned || !TUNE(TMA, 1)) return maps;
+    if (a.block_size.value % kRows || !pages.key.aligned || !pages.value.aligned || !TUNE(TMA, 1)) return maps;
     auto map = [&](const KvView& kv, const Pages& p, uint32_t width) {
       const View& v = kv.codes;
       const Axis axes{{kv.width, C::kQuantized ? 1 : 2},
@@ -24,11 +25,11 @@ struct PageMaps {
                       {a.num_blocks, int64_t{p.block_step} * p.unit},
                       {v.heads, v.head_stride},
                       {v.layers, v.layer_stride}};
-      return tensor_map(v.data, axes, C::kQuantized ? width : 64, rows, !C::kQuantized);
+      return tensor_map(v.data, axes, C::kQuantized ? width : 64, kRows, !C::kQuantized);
     };
     maps.key = map(a.key, pages.key, C::kKeyWidth);
     maps.value = map(a.value, pages.value, C::kValueWidth);
-    maps.rows = rows;
+    maps.usable = true;
     return maps;
   }
 };

@@ -1,9 +1,10 @@
-// The warps that draw items, and keep their queries, keys and values coming.
+// The warpgroup that draws items, and keeps their queries, keys and values coming.
 //
-// A warp asks the copy engine for its tokens if they are whole runs of 8 or more that are all
-// wanted. Otherwise, as at a sequence's end or with small pages, its lanes copy them.
+// A warp asks the copy engine for its tokens if they are runs of 16 within pages, and all wanted.
+// Otherwise, as at a sequence's end or with small pages, its lanes copy them.
 #pragma once
 
+#include "attention/prefill/loader.h"
 #include "attention/prefill/sm90/page_maps.h"
 #include "attention/prefill/sm90/pipeline.h"
 
@@ -17,80 +18,144 @@ class Producer {
       : a(a), pages_(pages), maps_(maps), shared_(shared), warp_(uniform(threadIdx.x / kWarp)) {}
 
   __device__ __forceinline__ void run() {
-    for (draw(nullptr, shared_.work[0]);; ++item_) {
-      sync_named(kProducerBarrier, C::kLoaderWarps * kWarp);
-      if (uniform(work().rows) == 0) break;
-      if constexpr (C::kQuantized) {
-        send_widened();
-      } else {
-        send_copied();
+    // Each round draws an item between the first and the last steps of the item before it.
+    for (uint32_t step = 0, steps = 0;; ++item_) {
+      if (warp_ == 0) draw();
+      JAXKV_NO_UNROLL
+      for (uint32_t drawn = 0; drawn < 2; ++drawn) {
+        if (drawn) {
+          sync_named(kProducerBarrier, kWarpgroup);
+          if (uniform(shared_.work[item_ % 4].rows) == 0) return finish();
+          step = 0, steps = uniform(shared_.work[item_ % 4].steps);
+        }
+        const uint32_t end = drawn ? steps - min(kLead, steps - 1) : steps;
+        if (step < end) send_steps(item_ - !drawn, step, end);
+        step = end;
       }
     }
-    send_query();
-    await_all_copies();
   }
 
  private:
-  static constexpr uint32_t kTokens = Loader<C>::kTokens;
+  static constexpr uint32_t kTokens = Loader<C>::kTokens, kBoxes = kTokens / PageMaps::kRows;
   // The next item is drawn this many steps before the end, so that its query is not late.
-  static constexpr int32_t kLead = TUNE(LEAD, 4);
+  static constexpr uint32_t kLead = TUNE(LEAD, 3);
 
-  __device__ const Work& work() const { return shared_.work[item_ % 4]; }
-  __device__ Loader<C> loader() const { return {a, pages_, work(), warp_}; }
+  // Where the warp's tokens of one step lie.
+  struct Tokens {
+    uint32_t slot, live;
+    bool boxed;
+    uint32_t blocks[kBoxes], offsets[kBoxes];
+    uint32_t head, layer;
+    bool read_once;
+  };
 
-  __device__ __forceinline__ void draw(const Work* last, Work& next) {
-    if (warp_ > 0) return;
-    WorkQueue<C::kRows, C::kKeys>::next(a, last, next);
+  __device__ __forceinline__ void draw() {
+    Work& next = shared_.work[item_ % 4];
+    WorkQueue<C::kRows, C::kKeys>::next(a, item_ ? &shared_.work[(item_ - 1) % 4] : nullptr, next);
     __syncwarp();
-    prefetch_table(next, 0);
+    if (next.rows > 0) prefetch_table(next, 0);
+  }
+
+  // An item without rows ends the consumers.
+  __device__ __forceinline__ void finish() {
+    shared_.query_ring.acquire({item_ % 2});
+    shared_.query_ring.commit({});
+    if constexpr (C::kQuantized) {
+      shared_.staging_ring.acquire(at_);
+      if (threadIdx.x == 0) shared_.staging[at_.stage()].done = true;
+      shared_.staging_ring.commit(at_);
+    }
+    await_all_copies();
   }
 
   // For 32 steps. Memory that is busy with decodes takes longer than a step to answer.
   __device__ __forceinline__ void prefetch_table(const Work& work, uint32_t step) const {
-    const uint32_t position = work.origin + (step + lane()) * C::kKeys;
-    if (work.rows == 0 || position >= work.end || !TUNE(TABLE, 1)) return;
-    prefetch_to_l1(a.entry_at(work.sequence.index, position));
+    const uint32_t position = work.origin + (step + lane_here()) * C::kKeys;
+    if (position < work.end && TUNE(TABLE, 1)) prefetch_to_l1(a.entry_at(work.sequence.index, position));
   }
 
-  __device__ __forceinline__ void look_ahead(int32_t step, int32_t steps) {
-    if (step % 16 == 15 && warp_ == 1) prefetch_table(work(), step + 8);
-    if (step == max(steps - kLead, 0)) draw(&work(), shared_.work[(item_ + 1) % 4]);
-  }
-
-  __device__ __forceinline__ void send_query() {
-    const Cursor<1> at{item_ % 2};
+  __device__ __forceinline__ void send_query(const Loader<C>& loader, uint32_t item) {
+    const Cursor<1> at{item % 2};
     shared_.query_ring.acquire(at);
-    loader().request_query(shared_.query);
+    loader.request_query(shared_.query);
     if (alignment(a.query) < 16) fence_for_wgmma();
     shared_.query_ring.full[0].include_copies();
     shared_.query_ring.commit(at);
   }
 
-  // Starts the copy of the warp's tokens, for which the barrier's present phase will wait.
-  template <bool IsValue, class Tile>
-  __device__ __forceinline__ void request(Tile& tile, Barrier& barrier, uint32_t slot) const {
-    constexpr uint32_t kWidth = IsValue ? C::kValueWidth : C::kKeyWidth;
-    const Work& w = work();
-    const uint32_t rows = maps_.rows;
-    if (!rows || __any_sync(kWholeWarp, (slot == kNoSlot) | (w.origin & (rows - 1)))) {
-      loader().template request<IsValue>(tile, slot);
-      return barrier.include_copies();
-    }
+  __device__ __forceinline__ void send_steps(uint32_t item, uint32_t step, uint32_t end) {
+    const Work& w = shared_.work[item % 4];
+    const Loader<C> loader(a, pages_, w, warp_);
+    uint32_t block = loader.look_up(step);
+    const bool aligned = uniform(maps_.usable && w.origin % PageMaps::kRows == 0);
+    Tokens t;
+    t.head = uniform(w.head), t.layer = uniform(w.sequence.layer);
     // A narrow item is the only reader of its keys, so L2 should keep other data instead.
-    const bool once = TUNE(EVICT, 1) && uniform(w.first_row == 0 && w.rows <= 64);
-    const uint32_t head = uniform(w.head), layer = uniform(w.sequence.layer);
-    if (elect_one()) barrier.expect(kTokens * sizeof(Tile) / C::kKeys);
+    t.read_once = uniform(w.first_row == 0 && w.rows <= 64);
+    if (C::kQueryInRegisters && step == 0) send_query(loader, item);
+
     JAXKV_NO_UNROLL
-    for (uint32_t done = 0; done < kTokens; done += rows) {
-      const uint32_t first = __shfl_sync(kWholeWarp, slot, done), row = warp_ * kTokens + done;
-      const uint32_t block = first / a.block_size, token = first - block * a.block_size.value;
-      if (!elect_one()) continue;
+    for (; step < end; ++step) {
+      t.slot = loader.locate(step, block);
+      t.live = __ballot_sync(kWholeWarp, t.slot != kNoSlot);
+      t.boxed = aligned && t.live == ~0u;
+      JAXKV_UNROLL
+      for (uint32_t i = 0; i < kBoxes; ++i) {
+        t.blocks[i] = __shfl_sync(kWholeWarp, block, i * PageMaps::kRows);
+        t.offsets[i] = __shfl_sync(kWholeWarp, loader.position(step) % a.block_size, i * PageMaps::kRows);
+      }
+      send<false>(loader, t);
+      block = loader.look_up(step + 1);
+      send<true>(loader, t);
+      // A query that stays in shared memory holds its buffer until its item's last keys.
+      if (!C::kQueryInRegisters && step == 0) send_query(loader, item);
+      if (step % 16 == 15 && warp_ == 1) prefetch_table(w, step + 8);
+    }
+  }
+
+  template <bool IsValue>
+  __device__ __forceinline__ void send(const Loader<C>& loader, const Tokens& t) {
+    const uint32_t stage = at_.stage();
+    if constexpr (C::kQuantized) {
+      Staging<C>& staging = shared_.staging[stage];
+      shared_.staging_ring.acquire(at_);
+      loader.template request_scales<IsValue>(staging, t.slot);
+      if (!IsValue) loader.note_live(staging.live, t.live);
+      request<IsValue>(loader, t, staging, shared_.staging_ring.full[stage]);
+      at_.advance();
+    } else {
+      auto& ring = IsValue ? shared_.value_ring : shared_.key_ring;
+      ring.acquire(at_);
+      if (!IsValue) loader.note_live(shared_.info[stage].live, t.live);
+      request<IsValue>(loader, t, either<IsValue>(shared_.keys, shared_.values)[stage],
+                       ring.full[stage]);
+      if (IsValue) at_.advance();
+    }
+  }
+
+  // Starts the copy of the warp's tokens, and arrives at the barrier that then waits for it.
+  template <bool IsValue, class Tile>
+  __device__ __forceinline__ void request(const Loader<C>& loader, const Tokens& t, Tile& tile,
+                                          Barrier& barrier) const {
+    constexpr uint32_t kWidth = C::template kWidthOf<IsValue>;
+    if (__builtin_expect(!t.boxed, 0)) {
+      loader.template request<IsValue>(tile, t.slot);
+      barrier.include_copies();
+      return barrier.arrive_as_warp();
+    }
+    if (C::kQuantized) barrier.include_copies();
+    __syncwarp();
+    if (!elect_one()) return;
+    barrier.arrive_expecting(kTokens * kWidth * (C::kQuantized ? 1 : 2));
+    JAXKV_UNROLL
+    for (uint32_t box = 0; box < kBoxes; ++box) {
+      const uint32_t row = loader.first_token() + box * PageMaps::kRows;
       auto copy = [&](void* target, uint32_t column) {
-        copy_box(target, IsValue ? maps_.value : maps_.key, barrier, once,
-                 {column, token, block, head, layer});
+        copy_box(target, IsValue ? maps_.value : maps_.key, barrier, t.read_once,
+                 {column, t.offsets[box], t.blocks[box], t.head, t.layer});
       };
       if constexpr (C::kQuantized) {
-        copy(tile.rows[row], 0);
+        copy(tile.codes + row * kWidth, 0);
       } else {
         JAXKV_UNROLL
         for (uint32_t i = 0; i < kWidth / 64; ++i) {
@@ -100,81 +165,13 @@ class Producer {
     }
   }
 
-  __device__ __forceinline__ void send_copied() {
-    uint32_t block = loader().look_up(0);
-    if (C::kQueryInRegisters) send_query();
-    JAXKV_NO_UNROLL
-    for (int32_t step = 0, steps = uniform(work().steps); step < steps; ++step, at_.advance()) {
-      const uint32_t slot = loader().locate(step, block), stage = at_.stage();
-      shared_.key_ring.acquire(at_);
-      request<false>(shared_.keys[stage], shared_.key_ring.full[stage], slot);
-      loader().describe(shared_.info[stage], slot, 1);
-      shared_.key_ring.commit(at_);
-      block = loader().look_up(step + 1);
-      // A query that stays in shared memory holds its buffer until its item's last keys.
-      if (!C::kQueryInRegisters && step == 0) send_query();
-      shared_.value_ring.acquire(at_);
-      request<true>(shared_.values[stage], shared_.value_ring.full[stage], slot);
-      shared_.value_ring.commit(at_);
-      look_ahead(step, steps);
-    }
-  }
-
-  // Codes are requested `kStaged` steps before they are widened, and scales one step before.
-  __device__ __forceinline__ void send_widened() {
-    constexpr int32_t kAhead = C::kStaged;
-    uint32_t block = loader().look_up(0), slots[kAhead + 1] = {};  // from the present step on
-    float key_scale = 1, value_scale = 1;
-    JAXKV_NO_UNROLL
-    for (int32_t step = -kAhead, steps = uniform(work().steps); step < steps; ++step) {
-      const bool more = step + kAhead < steps;
-      slots[kAhead] = loader().locate(step + kAhead, block);
-      pass<false>(step, more, slots, key_scale);
-      block = loader().look_up(step + kAhead + 1);
-      if (step == 0) send_query();
-      pass<true>(step, more, slots, value_scale);
-      JAXKV_UNROLL
-      for (int i = 0; i < kAhead; ++i) slots[i] = slots[i + 1];
-      if (step < 0) continue;
-      at_.advance();
-      ++staged_;
-      look_ahead(step, steps);
-    }
-  }
-
-  // Widens one step's K or V, and requests a later step's into the staging area that is then free.
-  template <bool IsValue>
-  __device__ __forceinline__ void pass(int32_t step, bool more, const uint32_t* slots, float& scale) {
-    const uint32_t count = staged_ + min(step, 0), place = count % C::kStaged;
-    auto& staging = either<IsValue>(shared_.staging[place].key, shared_.staging[place].value);
-    Barrier& arrived = shared_.staged[warp_][place][IsValue];
-    if (step >= 0) {
-      auto& ring = IsValue ? shared_.value_ring : shared_.key_ring;
-      arrived.wait(count / C::kStaged % 2);
-      ring.acquire(at_);
-      loader().template widen_into<IsValue>(
-          either<IsValue>(shared_.keys, shared_.values)[at_.stage()], staging, scale);
-      if (!IsValue) loader().describe(shared_.info[at_.stage()], slots[0], scale);
-      fence_for_wgmma();
-      ring.commit(at_);
-    }
-    if (step >= -1) scale = loader().template load_scale<IsValue>(slots[1]);
-    if (!more) return;
-    const uint32_t slot = slots[C::kStaged];
-    request<IsValue>(staging, arrived, slot);
-    arrived.arrive_as_warp();
-    if (TUNE(PREFETCH, 1) && C::kStaged > 1 && a.key.scale != Scale::kNone && slot != kNoSlot) {
-      prefetch_to_l2(loader().template scale_address<IsValue>(slot));
-    }
-  }
-
   const AttentionParams& a;
   const KvPages& pages_;
   const PageMaps& maps_;
   SharedStorage<C>& shared_;
   const uint32_t warp_;
-  uint32_t item_ = 0, staged_ = 0;  // counts of items, and of tiles that were widened
-  Cursor<C::kStages> at_;
+  uint32_t item_ = 0;
+  Cursor<C::kQuantized ? C::kStaged : C::kStages> at_;
 };
 
 }  // namespace jaxkv
