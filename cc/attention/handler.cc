@@ -25,8 +25,10 @@ void read_cache(Plan& plan, AttentionParams& a) {
             "attention cannot read such rows");
   }
   const Digits<3>&k_scales = a.key.scales.slot, &v_scales = a.value.scales.slot;
-  require(k_scales.rank == v_scales.rank && std::equal(k_scales.step, k_scales.step + 3, v_scales.step) &&
-              k_scales.place[0].value == v_scales.place[0].value && (a.key.scale == Scale::kNone || bits_of(a.key.code) == 8),
+  require(k_scales.rank == v_scales.rank &&
+              std::equal(k_scales.step, k_scales.step + 3, v_scales.step) &&
+              k_scales.place[0].value == v_scales.place[0].value &&
+              (a.key.scale == Scale::kNone || bits_of(a.key.code) == 8),
           "attention cannot read such scales");
   a.block_size = Divisor(plan.integer("block_size", 1));
   a.num_blocks = k.slot.size / a.block_size;
@@ -43,6 +45,8 @@ void read_scratch(Plan& plan, AttentionParams& a) {
   a.partials = read_rows("partials", a.partial_rows);
   a.decode_rows = plan.integer("decode_rows");
   a.decode_partials = read_rows("decode_partials", a.decode_rows);
+  require(a.decode_rows >= uint64_t{2} * a.decode_tokens * a.query_heads(),
+          "there is too little scratch");
   a.carry_rows = plan.integer("carry_rows");
   a.carries = read_rows("carries", a.carry_rows);
 }
@@ -78,6 +82,9 @@ AttentionParams read_attention(Plan& plan) {
   a.query = plan.array<char>("query", rows, a.key.width * bytes);
   a.output = plan.array<char>("output", rows, a.value.width * bytes);
   a.lse = optional_array<float>(plan, "lse", rows);
+  require(a.starts || (a.num_tokens % a.batch == 0 &&
+                       (a.decode_tokens == 0 || a.decode_tokens == a.tokens)),
+          "the query does not have the batch's tokens");
   read_scratch(plan, a);
   return a;
 }

@@ -44,9 +44,9 @@ struct Sequence {
 struct AttentionParams {
   Kernel kernel;
   uint32_t batch, num_tokens;
-  uint32_t tokens;  // of each sequence, without `starts`
+  uint32_t tokens;         // of each sequence, without `starts`
   uint32_t decode_tokens;  // the decode kernel takes the sequences that have from 1 to this many
-  Divisor group;    // query heads for each head of the cache
+  Divisor group;           // query heads for each head of the cache
   Divisor block_size;
   uint32_t num_blocks, table_width;
   uint32_t window, mask_width;
@@ -66,14 +66,16 @@ struct AttentionParams {
 
   // Scratch for kernels. They split the work no further than it allows.
   char* schedule;
-  float* partials;  // [partial_rows, partial_width], for rows whose keys are split
-  float* carries;   // [carry_rows, partial_width], for a thread block's unfinished rows
+  float* partials;         // [partial_rows, partial_width], for rows whose keys are split
+  float* carries;          // [carry_rows, partial_width], for a thread block's unfinished rows
   float* decode_partials;  // [decode_rows, partial_width]
   uint32_t partial_rows, carry_rows, decode_rows;
 
   JAXKV_INLINE uint32_t heads() const { return key.codes.heads; }
   JAXKV_INLINE uint32_t query_heads() const { return heads() * group.value; }
   JAXKV_INLINE uint32_t capacity() const { return table_width * block_size.value; }
+  // Whether all of a head's keys share a scale, or have none.
+  JAXKV_INLINE bool one_key_scale() const { return !key.computed; }
   // Weighted values, in whole words of 16 bytes, then one word of `SoftmaxSum` and bookkeeping.
   JAXKV_INLINE uint32_t partial_width() const { return (value.width + 3) / 4 * 4 + 4; }
 

@@ -11,7 +11,9 @@ using Count = unsigned long long;
 constexpr uint32_t kThreads = 256;
 constexpr uint32_t kBuckets = 2 * kWarp;  // for each queue, by the logarithm of an item's keys
 constexpr uint32_t kMostSplits = 128;
-constexpr uint32_t kSectionBytes = TUNE(SECTION, 16) << 20;
+constexpr uint32_t kSectionBytes = 16 << 20;
+// A step of the decode kernel, as a share of a narrow step's time.
+constexpr float kDecodeCost = 0.6f;
 
 // The size of a sequence's work. A step is one tile of keys for one item.
 struct Load {
@@ -35,7 +37,7 @@ struct Load {
     auto for_rounds = [&](float wanted) { return uint32_t(fminf(wanted / rounds, most)); };
     // A narrow split costs little, and small items keep memory busy to the end.
     if (narrow) {
-      return max(max(for_rounds(1), 1u), min(for_rounds(TUNE(ROUNDS, 8)), steps / TUNE(LEAST, 8)));
+      return max(max(for_rounds(1), 1u), min(for_rounds(8), steps / 8));
     }
     // A wide split writes a whole tile to scratch, which costs about three steps.
     uint32_t best = 1;
@@ -121,7 +123,8 @@ __global__ void __launch_bounds__(kThreads)
     if (threadIdx.x < kBuckets) totals.buckets[threadIdx.x] = 0;
     if (threadIdx.x == 0) totals.partial_rows = 0;
     __syncthreads();
-    const float share = (totals.costs[0] + totals.costs[1] + t.beside_decodes * totals.costs[2]) / blocks;
+    const float share =
+        (totals.costs[0] + totals.costs[1] + t.beside_decodes * totals.costs[2]) / blocks;
     each(batch, [&](uint32_t, ScheduleDraft& draft) {
       ScheduleEntry& e = draft.entry;
       if (e.sequence.tokens <= a.decode_tokens) return;
@@ -156,7 +159,7 @@ __global__ void __launch_bounds__(kThreads)
       ends[queue] = before = __shfl_sync(kWholeWarp, through, kWarp - 1);
     }
     const float wide = totals.costs[0], narrow = totals.costs[1];
-    const float decodes = t.beside_decodes * TUNE(DECODE, 150) * 0.01f * totals.costs[2];
+    const float decodes = t.beside_decodes * kDecodeCost * totals.costs[2];
     const uint32_t blocks = blocks_for(ends[1], wide + narrow, decodes, t.blocks);
     if (lane() == 0) {
       *schedule.header = {{0, ends[0]},

@@ -67,7 +67,8 @@ struct Schedule {
         split_ranges(reinterpret_cast<SplitRange*>(drafts + a.batch)),
         first_items(reinterpret_cast<uint32_t*>(split_ranges + a.batch)) {}
 };
-static_assert(sizeof(ScheduleEntry) + sizeof(ScheduleDraft) + sizeof(SplitRange) + 4 <= kScheduleBytes);
+static_assert(sizeof(ScheduleEntry) + sizeof(ScheduleDraft) + sizeof(SplitRange) + 4 <=
+              kScheduleBytes);
 
 // The start of a scheduled kernel. The kernel after it may then read the schedule too.
 __device__ __forceinline__ void await_schedule() {
@@ -82,9 +83,11 @@ struct alignas(16) Work {
   uint32_t begin, end;                // the keys to read
   uint32_t rows, first_row, head;     // no rows means no more work
   uint32_t first_partial, split, splits;
-  uint32_t item_end;  // of the keys, in all segments
-  bool resumes;       // an earlier segment's result waits in `carries`
-  Sequence sequence;
+  uint32_t item_end;                 // of the keys, in all segments
+  bool resumes;                      // an earlier segment's result waits in `carries`
+  float key_scale;                   // if all the keys share one; otherwise 1
+  const char *codes[2], *scales[2];  // where K's and V's start, for this layer and head
+  alignas(16) Sequence sequence;
 
   __device__ uint32_t token(const AttentionParams& a, uint32_t row) const {
     return (first_row + min(row, rows - 1)) / a.group;
@@ -185,6 +188,14 @@ class WorkQueue {
     work.first_row = (tiles - 1 - place / splits % tiles) * Rows;
     work.rows = min(all_rows - work.first_row, Rows);
     work.first_partial = entry.first_partial + (work.head * all_rows + work.first_row) * splits;
+
+    auto start = [&](const View& v) {
+      return v.data + s.layer * v.layer_stride + work.head * v.head_stride;
+    };
+    work.codes[0] = start(a.key.codes), work.scales[0] = start(a.key.scales);
+    work.codes[1] = start(a.value.codes), work.scales[1] = start(a.value.scales);
+    const bool is_static = a.one_key_scale() && a.key.scale != Scale::kNone;
+    work.key_scale = is_static ? read<float>(work.scales[0]) : 1;
 
     uint32_t begin = entry.begin, end = s.end;
     work.common_begin = work.common_end = 0;

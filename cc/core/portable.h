@@ -23,10 +23,6 @@
 #define JAXKV_NO_UNROLL
 #endif
 
-#ifndef TUNE
-#define TUNE(name, value) value
-#endif
-
 namespace jaxkv {
 
 // The CUDA stream to enqueue on. The CPU back end ignores it.

@@ -1,4 +1,5 @@
-// Hopper's warpgroup products, tensor copies and barriers, over CUTLASS's wrappers. Only for sm_90a.
+// Hopper's warpgroup products, tensor copies and barriers, over CUTLASS's wrappers. Only for
+// sm_90a.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -56,10 +57,11 @@ inline TensorMap tensor_map(char* data, const Axis& axes, uint32_t columns, uint
   }
   const cuuint32_t box[5] = {columns, rows, 1, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
   TensorMap map;
-  const auto type = axes[0].stride == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto type =
+      axes[0].stride == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   const auto swizzle = swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   require(encode(&map, type, 5, data, sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 swizzle, CUtensorMapL2promotion(TUNE(PROMOTE, 2)),
+                 swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
           "the copy engine cannot address the cache");
   return map;
@@ -76,9 +78,6 @@ __device__ __forceinline__ void copy_box(void* shared, const TensorMap& map, Bar
 
 __device__ __forceinline__ void sync_named(uint32_t barrier, uint32_t threads) {
   cutlass::arch::NamedBarrier::sync(threads, cutlass::arch::ReservedNamedBarriers(barrier));
-}
-__device__ __forceinline__ void arrive_named(uint32_t barrier, uint32_t threads) {
-  cutlass::arch::NamedBarrier::arrive(threads, cutlass::arch::ReservedNamedBarriers(barrier));
 }
 
 // Makes this thread's ordinary writes to shared memory visible to `wgmma`.

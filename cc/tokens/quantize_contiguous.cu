@@ -60,8 +60,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, 6)
   float scale = 1;
   if (!computed && c.num_scales) {
     if (uint32_t layer = head_row.layer(c); layer < c.num_layers)
-      scale =
-          read<float>(c.scales[head_row.kv] + c.scale_view.offset(layer, 0, 0, head_row.head));
+      scale = read<float>(c.scales[head_row.kv] + c.scale_view.offset(layer, 0, 0, head_row.head));
   }
   const uint32_t layer = head_row.layer(c), slot = head_row.slot(c);
   const uint32_t at = threadIdx.x * kChunk, in_tail = threadIdx.x * kHalf;

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from jaxkv import layouts
-from jaxkv._cache import arguments as _arguments
+from jaxkv._cache import arguments
 from jaxkv._cache.cache import Cache, Kind, MeshAxis, check_size, expect_cache, mesh_axes, partition
 from jaxkv._cache.spec import ArraySpec, CacheSpec
 
@@ -115,7 +115,7 @@ def _allocate(
     head_axis: MeshAxis = None,
     block_axis: MeshAxis = None,
 ) -> Cache:
-    num_blocks = _arguments.count("num_blocks", num_blocks)
+    num_blocks = arguments.count("num_blocks", num_blocks)
     check_size(spec, num_blocks)
     if memory not in ("device", HOST):
         raise ValueError(f"memory must be 'device' or '{HOST}', got {memory!r}")

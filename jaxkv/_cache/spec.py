@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv import layouts
-from jaxkv._cache import arguments as _arguments
+from jaxkv._cache import arguments
 from jaxkv._cache.format import Format, describe
 from jaxkv.formats import Packed, Scaled
 
@@ -60,11 +60,11 @@ class CacheSpec:
     def __post_init__(self) -> None:
         clean: dict[str, Any] = {"format": _clean_format(self.format)}
         for name in ("block_size", "num_heads", "head_dim"):
-            clean[name] = _arguments.count(name, getattr(self, name))
+            clean[name] = arguments.count(name, getattr(self, name))
         if self.num_layers is not None:
-            clean["num_layers"] = _arguments.count("num_layers", self.num_layers)
+            clean["num_layers"] = arguments.count("num_layers", self.num_layers)
         if self.value_dim is not None:
-            width = _arguments.count("value_dim", self.value_dim, least=0)
+            width = arguments.count("value_dim", self.value_dim, least=0)
             clean["value_dim"] = None if width == self.head_dim else width
         for name, value in clean.items():
             object.__setattr__(self, name, value)
@@ -96,7 +96,7 @@ class CacheSpec:
         return cls(
             block_size=block_size,
             num_heads=1,
-            head_dim=format.width if width is None else _arguments.count("width", width),
+            head_dim=format.width if width is None else arguments.count("width", width),
             num_layers=num_layers,
             format=format,
             value_dim=0,

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkv._cache import arguments as _arguments
+from jaxkv._cache import arguments
 from jaxkv._cache.arguments import MAX_INDEX, Indices, Layer
 from jaxkv._cache.cache import Cache, expect_cache
 from jaxkv._cache.format import PLAIN_FLOATS, VALUES
 from jaxkv._moves import primitives
 from jaxkv._tokens import quantize
-from jaxkv._xla import checks as _checks
+from jaxkv._xla import checks
 from jaxkv._xla.sharding import ByHead
 
 
@@ -22,9 +22,9 @@ def slots_for(block_tables: Indices, positions: Indices, block_size: int) -> jax
 
     A slot is -1 where the position is negative or past the table, or the block id is negative.
     """
-    block_size = _arguments.count("block_size", block_size)
-    tables = _arguments.indices("block_tables", block_tables)
-    positions = _arguments.indices("positions", positions)
+    block_size = arguments.count("block_size", block_size)
+    tables = arguments.indices("block_tables", block_tables)
+    positions = arguments.indices("positions", positions)
     if tables.ndim != 2 or positions.ndim != 2 or len(tables) != len(positions):
         raise ValueError(
             f"block_tables and positions must be [B, M] and [B, T], got {tables.shape} and "
@@ -101,9 +101,9 @@ def locate(
 ) -> tuple[jax.Array, jax.Array | None]:
     """The slots and the layer, checked."""
     spec = expect_cache("cache", cache).spec
-    slots, index = _arguments.indices("slots", slots), _arguments.layer(layer, spec.num_layers)
-    _checks.below(slots, name="slots", limit=cache._num_slots, distinct=writes)
-    _checks.below(index, name="layer", limit=spec.num_layers)
+    slots, index = arguments.indices("slots", slots), arguments.layer(layer, spec.num_layers)
+    checks.below(slots, name="slots", limit=cache._num_slots, distinct=writes)
+    checks.below(index, name="layer", limit=spec.num_layers)
     return slots, index
 
 
@@ -116,7 +116,7 @@ def each_part(cache: Cache, key: Any, value: Any) -> list[tuple[str, Any]]:
 
 def as_rows(name: str, array: Any, slots: jax.Array, cache: Cache, width: int) -> jax.Array:
     """As `[n, H, width]` in device memory."""
-    array, heads = _arguments.values(name, array), cache.spec.num_heads
+    array, heads = arguments.values(name, array), cache.spec.num_heads
     shape = (*slots.shape, heads, width)
     if array.shape != shape and (heads > 1 or array.shape != (*slots.shape, width)):
         raise ValueError(f"{name} must be slots.shape + (H, D) = {shape}, got {array.shape}")

@@ -14,8 +14,7 @@ from jax.interpreters import ad, mlir
 
 from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import UNPINNED, UNPINNED_MESSAGE, on_host
-from jaxkv._xla import native as _native
-from jaxkv._xla import sharding, unstable
+from jaxkv._xla import native, sharding, unstable
 from jaxkv._xla.call import VERSION, Call, SlowPathWarning, attributes
 
 
@@ -159,7 +158,7 @@ class Operation:
     def _lower_for_cuda(self, ctx: Any, *values: Any, **parameters: Any) -> Sequence[Any]:
         if text := self._planned(parameters["signature"], ctx.avals_in).call.gpu_warning:
             warnings.warn(text, SlowPathWarning, stacklevel=1)
-        _native.require_cuda(jax.local_devices())
+        native.require_cuda(jax.local_devices())
         return self._lower(ctx, *values, gpu=True, **parameters)
 
     def _batch(

@@ -58,7 +58,7 @@ def test_one_token_in_any_company(rng, kernel, format, dtype, options):
 @pytest.mark.parametrize("format", ["bf16", "int8/token"])
 @pytest.mark.parametrize("window", [None, 90, 2500])
 def test_every_token_of_a_chunk_equals_its_decode(rng, kernel, format, window):
-    """The chunk crosses a boundary of the segments, and later tokens lie beside the decodes' keys."""
+    """The chunk crosses a segment boundary, and later tokens lie beside the decodes' keys."""
     chunk = make_batch(rng, BASE.but(format=format, H=1), [4200], T=[160], group=4)
     chunk.query *= 4
     options = {"batch_invariant": True, "return_lse": True, "window": window}

@@ -18,7 +18,11 @@ constexpr int kWarps = 4, kResident = 2;
 // The most warps that merge one row, and the splits that each of them reads at once.
 constexpr int kMergeWarps = 16, kAtOnce = 4;
 
-constexpr uint32_t kFiner = TUNE(FINER, 4);
+// Beside a prefill kernel, thread blocks start at uneven times. Splits that are this many times
+// smaller even that out.
+constexpr uint32_t kFiner = 4;
+// With more thread blocks than the GPU holds, asking for this much keeps them to `kResident`.
+constexpr size_t kPaddedBytes = 80 << 10;
 
 // A split leaves at most two sequences unfinished: its first, and its last, which it opens.
 __device__ float* partial_row(const AttentionParams& a, uint32_t split, bool opens, uint32_t row) {
@@ -32,7 +36,6 @@ __device__ __forceinline__ void finish(const AttentionParams& a, const Partial& 
   result.finish(a, s.first_token * a.query_heads() + row, column, exists);
 }
 
-// Beside a prefill kernel, thread blocks start at uneven times, which smaller splits even out.
 __device__ uint32_t splits_in_use(const AttentionParams& a, uint32_t splits) {
   if (!a.starts) return splits;
   const ScheduleHeader& header = *Schedule(a).header;
@@ -42,7 +45,8 @@ __device__ uint32_t splits_in_use(const AttentionParams& a, uint32_t splits) {
 // A thread block serves a few row groups of one split. A group's warps take turns at its tiles.
 template <class Tile>
 __global__ void __launch_bounds__(kWarps* kWarp, kResident)
-    decode_kernel(const __grid_constant__ AttentionParams a, uint32_t log_warps_per_group, uint32_t coarse) {
+    decode_kernel(const __grid_constant__ AttentionParams a, uint32_t log_warps_per_group,
+                  uint32_t coarse) {
   auto& storage = shared_storage<SharedStorage<Tile>[kWarps]>();
   const uint32_t warp = uniform(threadIdx.x / kWarp), split = blockIdx.y;
   const uint32_t warps = 1 << log_warps_per_group, turn = warp & (warps - 1);
@@ -58,7 +62,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResident)
   EvenSplit<Tile::kTokens> schedule(a, split, splits, warps);
   for (Segment s; schedule.next(s);) {
     const bool opens = split == s.splits.first, alone = s.splits.first == s.splits.last;
-    if (opens && blockIdx.x == 0 && threadIdx.x == 0) Schedule(a).split_ranges[s.sequence.index] = s.splits;
+    if (opens && blockIdx.x == 0 && threadIdx.x == 0)
+      Schedule(a).split_ranges[s.sequence.index] = s.splits;
     Mainloop<Tile> mainloop(a, rows, s, storage[warp]);
     mainloop.run(s.begin + turn * Tile::kTokens, warps * Tile::kTokens);
     mainloop.save();
@@ -91,11 +96,14 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
   const uint32_t warps = blockDim.y, column = 4 * (blockIdx.y * kWarp + lane());
   const uint32_t row = index % rows;
   const Sequence sequence = a.sequence(min(index / rows, a.batch - 1));
-  const bool served = index / rows < a.batch && a.is_decode(sequence.tokens) && row < sequence.tokens * a.query_heads();
+  const bool served = index / rows < a.batch && a.is_decode(sequence.tokens) &&
+                      row < sequence.tokens * a.query_heads();
   let_next_kernel_start();
   await_previous_kernel();
   const Schedule schedule(a);
-  const SplitRange splits = served && (!a.starts || schedule.header->has_decodes) ? schedule.split_ranges[sequence.index] : SplitRange{};
+  const SplitRange splits = served && (!a.starts || schedule.header->has_decodes)
+                                ? schedule.split_ranges[sequence.index]
+                                : SplitRange{};
   const bool wanted = splits.first != splits.last && column < a.value.width;
 
   Partial all;
@@ -140,7 +148,10 @@ void launch_decode(const AttentionParams& a, Stream stream) {
   const uint32_t most = greatest(a.decode_rows / 2 / rows_per_sequence(a), 1u);
   const uint32_t splits = std::clamp(all_warps / groups / warps, 1u, most);
   const uint32_t fine = a.starts ? least(kFiner * splits, most) : splits;
-  const Grid grid{{groups * warps / kWarps, fine}, kWarps * kWarp, kWarps * sizeof(SharedStorage<Tile>)};
+  const Grid grid{
+      {groups * warps / kWarps, fine},
+      kWarps * kWarp,
+      greatest<size_t>(kWarps * sizeof(SharedStorage<Tile>), a.starts ? kPaddedBytes : 0)};
   if (a.starts) {
     launch_early(decode_kernel<Tile>, grid, stream, a, ceil_log2(warps), splits);
   } else {
@@ -164,13 +175,9 @@ void attend_decode(const AttentionParams& a, Stream stream) {
   const uint32_t width = greatest(a.key.width, a.value.width);
   visit<8, 16>(a.key.code, [&](auto code) {
     using T = decltype(code);
-#ifdef ONLY_MAIN
-    launch_for_width<T, 128>(a, stream);
-#else
     width <= 64    ? launch_for_width<T, 64>(a, stream)
     : width <= 128 ? launch_for_width<T, 128>(a, stream)
                    : launch_for_width<T, 256>(a, stream);
-#endif
   });
 }
 

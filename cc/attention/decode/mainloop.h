@@ -41,10 +41,7 @@ class Mainloop {
  public:
   __device__ Mainloop(const AttentionParams& a, RowGroup rows, const Segment& segment,
                       SharedStorage<Tile>& shared)
-      : a(a),
-        rows_(rows),
-        segment_(segment),
-        shared_(shared) {}
+      : a(a), rows_(rows), segment_(segment), shared_(shared) {}
 
   // Attends to the segment's tiles at `begin`, `begin + stride` and so on. Each tile's successor is
   // requested as soon as it is in registers, and the table is read one tile further ahead.
@@ -72,7 +69,8 @@ class Mainloop {
       Tile::score(fragments, query, scores);
       JAXKV_UNROLL
       for (int group = 0; group < Tile::kGroups; ++group) {
-        softmax_[group].weigh(scores[group], sums_[group], tokens, segment_.sequence.window, a.soft_cap);
+        softmax_[group].weigh(scores[group], sums_[group], tokens, segment_.sequence.window,
+                              a.soft_cap);
       }
       values.template receive<true>(fragments);
       request(values, a.value, next);
@@ -116,14 +114,16 @@ class Mainloop {
     uint32_t slot = live ? block * a.block_size.value + (at + lane()) % a.block_size : 0;
     auto scale = [&](const KvView& part) {
       if (!Tile::kBytewise || part.scale == Scale::kNone || !live) return 1.f;
-      return __ldg(reinterpret_cast<const float*>(part.scales.row(segment_.sequence.layer, slot, rows_.head)));
+      return __ldg(reinterpret_cast<const float*>(
+          part.scales.row(segment_.sequence.layer, slot, rows_.head)));
     };
     return {slot, __ballot_sync(kWholeWarp, live), scale(a.key), scale(a.value)};
   }
 
   __device__ __forceinline__ void request(Tile& tile, const KvView& part,
                                           const Token& token) const {
-    tile.request(part.codes.row(segment_.sequence.layer, token.slot, rows_.head), token.live, part.width);
+    tile.request(part.codes.row(segment_.sequence.layer, token.slot, rows_.head), token.live,
+                 part.width);
   }
 
   __device__ __forceinline__ static auto spread(uint32_t at, const Token& token) {
@@ -143,7 +143,8 @@ class Mainloop {
   __device__ __forceinline__ void load_query(typename Tile::Query& query) const {
     JAXKV_UNROLL
     for (int group = 0; group < Tile::kGroups; ++group) {
-      uint32_t r = 8 * group + lane() / 4, width = rows_.token(a, r) < segment_.sequence.tokens ? a.key.width : 0;
+      uint32_t r = 8 * group + lane() / 4,
+               width = rows_.token(a, r) < segment_.sequence.tokens ? a.key.width : 0;
       uint64_t row = segment_.sequence.first_token * a.query_heads() + rows_.row(a, r);
       auto* values = reinterpret_cast<const uint16_t*>(a.query) + row * a.key.width;
       auto load = [&](auto pair_at) {

@@ -5,86 +5,133 @@
 
 namespace jaxkv {
 
-// Lane 4 * g + t has a pair of a row's values in each 8 columns. Neighbouring lanes trade pairs, so
-// that each writes 8 bytes and the four a whole sector.
-template <uint32_t N>
-__device__ __forceinline__ void store_row(const AttentionParams& a, uint64_t index, uint32_t width,
-                                          uint32_t (&pairs)[N]) {
-  const uint32_t odd = lane() % 2, first = 8 * odd + lane() % 4 / 2 * 4;
-  char* row = a.output + index * (2 * width) + 2 * first;
-  JAXKV_UNROLL
-  for (uint32_t i = 0; i < N; i += 2) {
-    const uint32_t traded = __shfl_xor_sync(kWholeWarp, odd ? pairs[i] : pairs[i + 1], 1);
-    pairs[i] = odd ? traded : pairs[i];
-    pairs[i + 1] = odd ? pairs[i + 1] : traded;
-  }
-  if (alignment(a.output) >= 8) {
-    JAXKV_UNROLL
-    for (uint32_t i = 0; i < N; i += 2) {
-      if (first + 8 * i < width) write(row + 16 * i, Word8{{pairs[i], pairs[i + 1]}});
-    }
-    return;
-  }
-  JAXKV_UNROLL
-  for (uint32_t i = 0; i < 2 * N; ++i) {
-    if (first + i / 4 * 16 >= width) continue;
-    write<uint16_t>(row + i / 4 * 32 + i % 4 * 2, pairs[i / 2] >> i % 2 * 16);
-  }
-}
+// A lane's two rows. Its `values` lie as `Softmax` describes.
+template <uint32_t TileRows, uint32_t N>
+class Epilogue {
+ public:
+  __device__ __forceinline__ Epilogue(const AttentionParams& a, const Work& work,
+                                      uint32_t first_row, float (&values)[N])
+      : a(a), work_(work), first_row_(first_row), values_(values) {}
 
-// `values` lie as `Softmax` describes, for rows `first_row` on of a tile of `TileRows`.
+  __device__ __forceinline__ void write(const SoftmaxSum (&shares)[2]) {
+    if (uniform(first_row_ >= work_.rows)) return;
+    const bool resumes = uniform(work_.resumes), is_final = uniform(work_.is_final());
+    each_row([&](int r) {
+      sums_[r] = shares[r];
+      for (int d = 1; d < 4; d *= 2)
+        sums_[r].total += __shfl_xor_sync(kWholeWarp, sums_[r].total, d);
+    });
+    if (resumes) add_carry();
+    is_final ? write_output() : write_partial();
+  }
+
+ private:
+  template <class F>
+  __device__ __forceinline__ static void each_row(F f) {
+    f(0), f(1);
+  }
+  __device__ uint32_t row(int r) const { return first_row_ + lane() / 4 + 8 * r; }
+  __device__ uint32_t width(int r) const { return row(r) < work_.rows ? a.value.width : 0; }
+  __device__ float& at(int r, uint32_t column, int i) { return values_[column / 2 + 2 * r + i]; }
+
+  // Calls `f` with each pair of a row of scratch, and the two values that belong there.
+  template <class F>
+  __device__ __forceinline__ void each_pair(int r, float* scratch, F f) {
+    const uint32_t columns = width(r);
+    JAXKV_UNROLL
+    for (uint32_t column = 0; column < 2 * N; column += 8) {
+      auto* pair = reinterpret_cast<float2*>(scratch + column) + lane() % 4;
+      f(column < columns, *pair, at(r, column, 0), at(r, column, 1));
+    }
+  }
+
+  __device__ __forceinline__ void add_carry() {
+    each_row([&](int r) {
+      float* carry = work_.carry(a, TileRows, row(r));
+      SoftmaxSum earlier =
+          width(r) ? *reinterpret_cast<SoftmaxSum*>(carry + width(r)) : SoftmaxSum{};
+      const Blend blend = earlier.merge(sums_[r]);
+      sums_[r] = earlier;
+      each_pair(r, carry, [&](bool exists, const float2& pair, float& x, float& y) {
+        const float2 carried = exists ? pair : float2{};
+        x = blend(carried.x, x), y = blend(carried.y, y);
+      });
+    });
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void write_partial() {
+    each_row([&](int r) {
+      float* partial = work_.partial(a, TileRows, row(r));
+      each_pair(r, partial, [](bool exists, float2& pair, float x, float y) {
+        if (exists) pair = {x, y};
+      });
+      if (width(r) && lane() % 4 == 0) work_.store_tail(a, partial, row(r), sums_[r]);
+    });
+  }
+
+  // Both rows go through each stage together, as every branch costs a wait.
+  __device__ __forceinline__ void write_output() {
+    const uint32_t indices[2] = {work_.query_row(a, row(0)), work_.query_row(a, row(1))};
+    const uint32_t widths[2] = {width(0), width(1)};
+    float sinks[2] = {-INFINITY, -INFINITY};
+    if (a.sinks || a.lse) {
+      each_row([&](int r) {
+        sinks[r] = a.sink(indices[r], work_.exists(a, row(r)));
+        if (a.lse && widths[r] && lane() % 4 == 0) a.lse[indices[r]] = sums_[r].lse(sinks[r]);
+      });
+    }
+    const float normalizers[2] = {sums_[0].normalizer(sinks[0]), sums_[1].normalizer(sinks[1])};
+    uint32_t pairs[N / 2];  // of the two rows in turn
+    auto encode = [&](auto type) {
+      JAXKV_UNROLL
+      for (uint32_t i = 0; i < N / 2; ++i) {
+        pairs[i] = type.encode(normalize(values_[2 * i], normalizers[i % 2]),
+                               normalize(values_[2 * i + 1], normalizers[i % 2]));
+      }
+    };
+    a.type == Code::kF16 ? encode(F16{}) : encode(BF16{});
+
+    // Neighbouring lanes trade pairs, so that each writes 8 bytes and four a whole sector.
+    const uint32_t odd = lane() % 2, first = 8 * odd + lane() % 4 / 2 * 4;
+    Word8 fours[N / 4];
+    JAXKV_UNROLL
+    for (uint32_t i = 0; i < N / 4; ++i) {
+      const uint32_t low = pairs[i / 2 * 4 + i % 2], high = pairs[i / 2 * 4 + i % 2 + 2];
+      const uint32_t traded = __shfl_xor_sync(kWholeWarp, odd ? low : high, 1);
+      fours[i] = {{odd ? traded : low, odd ? high : traded}};
+    }
+    auto store = [&](auto word) {
+      JAXKV_UNROLL
+      for (uint32_t i = 0; i < N / 4; ++i) {
+        const uint32_t column = first + i / 2 * 16;
+        char* address =
+            a.output + (uint64_t{indices[i % 2]} * a.value.width + first) * 2 + i / 2 * 32;
+        if (column < widths[i % 2]) word(address, fours[i]);
+      }
+    };
+    if (alignment(a.output) >= 8)
+      return store([](char* to, Word8 four) { jaxkv::write(to, four); });
+    store([](char* to, Word8 four) {
+      JAXKV_UNROLL
+      for (int i = 0; i < 4; ++i)
+        jaxkv::write<uint16_t>(to + 2 * i, four.words[i / 2] >> i % 2 * 16);
+    });
+  }
+
+  const AttentionParams& a;
+  const Work& work_;
+  const uint32_t first_row_;
+  float (&values_)[N];
+  SoftmaxSum sums_[2];
+};
+
+// For rows `first_row` on of a tile of `TileRows`.
 template <uint32_t TileRows, uint32_t N>
 __device__ __forceinline__ void write_rows(const AttentionParams& a, const Work& work,
                                            uint32_t first_row, const SoftmaxSum (&sums)[2],
                                            float (&values)[N]) {
-  if (uniform(first_row >= work.rows)) return;
-  const bool resumes = uniform(work.resumes), is_final = uniform(work.is_final());
-  JAXKV_UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const uint32_t row = first_row + lane() / 4 + 8 * r, t = lane() % 4;
-    const uint32_t width = row < work.rows ? a.value.width : 0;
-    auto at = [&](uint32_t column, int i) -> float& { return values[column / 2 + 2 * r + i]; };
-    auto each_pair = [&](float* scratch, auto f) {
-      JAXKV_UNROLL
-      for (uint32_t column = 0; column < 2 * N; column += 8) {
-        auto* pair = reinterpret_cast<float2*>(scratch + column) + t;
-        if (column < width) f(*pair, at(column, 0), at(column, 1));
-      }
-    };
-    SoftmaxSum sum = sums[r];
-    for (int d = 1; d < 4; d *= 2) sum.total += __shfl_xor_sync(kWholeWarp, sum.total, d);
-
-    if (resumes) {
-      float* carry = work.carry(a, TileRows, row);
-      SoftmaxSum earlier = width ? *reinterpret_cast<SoftmaxSum*>(carry + width) : SoftmaxSum{};
-      const Blend blend = earlier.merge(sum);
-      sum = earlier;
-      each_pair(carry, [&](float2 pair, float& x, float& y) {
-        x = blend(pair.x, x), y = blend(pair.y, y);
-      });
-      __syncwarp();
-    }
-    if (!is_final) {
-      float* partial = work.partial(a, TileRows, row);
-      each_pair(partial, [](float2& pair, float x, float y) { pair = {x, y}; });
-      if (width && t == 0) work.store_tail(a, partial, row, sum);
-      continue;
-    }
-
-    const uint32_t index = work.query_row(a, row);
-    const float sink = a.sink(index, work.exists(a, row)), normalizer = sum.normalizer(sink);
-    if (a.lse && width && t == 0) a.lse[index] = sum.lse(sink);
-    uint32_t pairs[N / 4];
-    auto encode = [&](auto type) {
-      JAXKV_UNROLL
-      for (uint32_t i = 0; i < N / 4; ++i) {
-        pairs[i] =
-            type.encode(normalize(at(8 * i, 0), normalizer), normalize(at(8 * i, 1), normalizer));
-      }
-    };
-    a.type == Code::kF16 ? encode(F16{}) : encode(BF16{});
-    store_row(a, index, width, pairs);
-  }
+  Epilogue<TileRows, N>(a, work, first_row, values).write(sums);
 }
 
 }  // namespace jaxkv

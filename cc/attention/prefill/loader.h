@@ -33,10 +33,12 @@ class Loader {
   // Rows up to a multiple of 64 are filled, with zeros where there is no query.
   __device__ __forceinline__ void request_query(Swizzled<C::kRows, C::kKeyWidth>& tile) const {
     constexpr uint32_t kRows = C::kRows / kLoaderWarps;
-    const uint32_t first = warp_ * kRows, row = first + lane_here() % kRows, rows = uniform(work_.rows);
+    const uint32_t first = warp_ * kRows, row = first + lane_here() % kRows,
+                   rows = uniform(work_.rows);
     if (first / 64 * 64 >= rows) return;
     const uint32_t own = row < rows ? work_.query_row(a, row) : kNoSlot, bytes = 2 * a.key.width;
-    if (alignment(a.query) == 16) return request_rows<kRows>(tile, first, a.query, own, bytes, bytes);
+    if (alignment(a.query) == 16)
+      return request_rows<kRows>(tile, first, a.query, own, bytes, bytes);
     const auto* values = reinterpret_cast<const uint16_t*>(a.query) + uint64_t{own} * a.key.width;
     JAXKV_NO_UNROLL
     for (uint32_t i = lane_here() / kRows; i < C::kKeyWidth; i += kWarp / kRows) {
@@ -48,8 +50,8 @@ class Loader {
   // Of this lane's token in a step.
   __device__ uint32_t position(uint32_t step) const { return position_ + step * C::kKeys; }
 
-  // The table's entry for that token. It is read a step before `locate` needs it, and only after the
-  // last entry was used, or that use would wait for this read too.
+  // The table's entry for that token. It is read a step before `locate` needs it, and only after
+  // the last entry was used, or that use would wait for this read too.
   __device__ __forceinline__ uint32_t look_up(uint32_t step) const {
     return position(step) - begin_ < count_ ? a.block_at(sequence_, position(step)) : ~0u;
   }
@@ -67,7 +69,7 @@ class Loader {
   __device__ __forceinline__ void request(Swizzled<C::kKeys, Width>& tile, uint32_t slot) const {
     const KvView& kv = IsValue ? a.value : a.key;
     const Pages& pages = IsValue ? pages_.value : pages_.key;
-    request_rows<kTokens>(tile, first_token(), head_start(kv.codes), pages.row(a, slot), pages.unit,
+    request_rows<kTokens>(tile, first_token(), work_.codes[IsValue], pages.row(a, slot), pages.unit,
                           2 * kv.width);
   }
 
@@ -75,14 +77,15 @@ class Loader {
   template <bool IsValue>
   __device__ __forceinline__ void request(Staging<C>& staging, uint32_t slot) const {
     constexpr uint32_t kWidth = C::template kWidthOf<IsValue>;
-    constexpr uint32_t kLanes = kWidth % 128 == 0 ? 8 : 4;  // a cache line, if rows are made of those
+    constexpr uint32_t kLanes =
+        kWidth % 128 == 0 ? 8 : 4;  // a cache line, if rows are made of those
     const KvView& kv = IsValue ? a.value : a.key;
     const Pages& pages = IsValue ? pages_.value : pages_.key;
     const uint32_t lane = lane_here(), row = first_token() + lane / kLanes;
     const uint32_t first = shared_address(staging.codes) + row * kWidth + lane % kLanes * 16;
     auto each = [&](auto f) {
       each_word<kTokens, kWidth, kLanes>(
-          head_start(kv.codes), pages.row(a, slot), pages.unit, kv.width,
+          work_.codes[IsValue], pages.row(a, slot), pages.unit, kv.width,
           [&](int pass, int i, const char* source, int32_t left) {
             f(first + pass * (kWarp / kLanes) * kWidth + i * 16 * kLanes, source, left);
           });
@@ -99,22 +102,17 @@ class Loader {
 
   template <bool IsValue>
   __device__ __forceinline__ void request_scales(Staging<C>& staging, uint32_t slot) const {
-    if (lane() >= kTokens) return;
+    if (lane() >= kTokens || (!IsValue && a.one_key_scale())) return;
     float& scale = staging.scales[first_token() + lane()];
     if (a.key.scale == Scale::kNone) {
       scale = 1;
       return;
     }
     const uint64_t offset = uint64_t{pages_.scales.row(a, slot)} * pages_.scales.unit;
-    copy_or_clear<4>(shared_address(&scale), head_start((IsValue ? a.value : a.key).scales) + offset,
-                     slot != kNoSlot);
+    copy_or_clear<4>(shared_address(&scale), work_.scales[IsValue] + offset, slot != kNoSlot);
   }
 
  private:
-  __device__ const char* head_start(const View& view) const {
-    return view.data + work_.sequence.layer * view.layer_stride + work_.head * view.head_stride;
-  }
-
   // Lane i's `own` row is that many units from `start`, or absent if it is `kNoSlot`. Calls
   // `f(pass, i, address, left)` for this lane's i-th word in each pass over the warp's rows. `left`
   // counts the row's bytes from there on, and is not positive if there are none.

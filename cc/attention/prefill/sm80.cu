@@ -58,7 +58,7 @@ class Mainloop {
         score(scores);
         const uint32_t first_key = work.origin + step * C::kKeys;
         each_slab([&](uint32_t s) {
-          typename Rows::KeyScales(shared_.info).apply(scores[s]);
+          Rows::scale(a, shared_.info, scores[s]);
           softmax_[s].cap(a, scores[s]);
         });
         if (!Rows::sees_all(work, shared_.info, first_key)) {
@@ -174,7 +174,7 @@ class Mainloop {
 };
 
 template <class C>
-__global__ void __launch_bounds__(kWarps * kWarp, 2)
+__global__ void __launch_bounds__(kWarps* kWarp, 2)
     sm80_kernel(const __grid_constant__ AttentionParams a, const __grid_constant__ KvPages pages) {
   auto& shared = shared_storage<SharedStorage<C>>();
   await_schedule();

@@ -14,7 +14,7 @@ namespace jaxkv {
 template <class C>
 __device__ __forceinline__ bool converts_query(const AttentionParams& a, const Work& work) {
   return (a.type == Code::kF16) != std::is_same_v<typename C::Key, F16> ||
-         __any_sync(kWholeWarp, work.sequence.scale < 0);
+         __any_sync(kWholeWarp, work.sequence.scale * work.key_scale < 0);
 }
 
 template <class C>
@@ -32,7 +32,7 @@ struct Softmax {
   template <class Tile>
   __device__ __forceinline__ void start(const AttentionParams& a, const Work& work, Tile& query,
                                         uint32_t first_row) {
-    const float scale = work.sequence.scale;
+    const float scale = work.sequence.scale * work.key_scale;
     JAXKV_UNROLL
     for (int r = 0; r < 2; ++r) {
       float divisor = 1;
@@ -52,55 +52,51 @@ struct Softmax {
     return __all_sync(kWholeWarp, common & (info.live[lane() % (kKeys / 32)] == ~0u));
   }
 
-  // The scales of this lane's keys, four to a word.
-  struct KeyScales {
-    static constexpr uint32_t kWords = kKeys / 16, kEarly = C::kQuantized ? least<uint32_t>(TUNE(SCALES, 4), kWords) : 0;
-    const Info& info;
-    float4 words[kWords];
-
-    // Reads as many as registers allow, so that they arrive while the products are under way.
-    __device__ __forceinline__ explicit KeyScales(const Info& info) : info(info) { load<0, kEarly>(); }
-
-    __device__ __forceinline__ void apply(Scores& x) {
-      if constexpr (C::kQuantized) {
-        load<kEarly, kWords>();
-        JAXKV_UNROLL
-        for (uint32_t i = 0; i < kKeys / 2; i += 8) {
-          const float4 s = words[i / 8];
-          x[i + 0] *= s.x, x[i + 1] *= s.y, x[i + 2] *= s.x, x[i + 3] *= s.y;
-          x[i + 4] *= s.z, x[i + 5] *= s.w, x[i + 6] *= s.z, x[i + 7] *= s.w;
-        }
-      }
+  // Multiplies the products by their keys' scales, unless `start` has taken the one they share.
+  __device__ __forceinline__ static void scale(const AttentionParams& a, const Info& info,
+                                               Scores& x) {
+    if (!C::kQuantized || a.one_key_scale()) return;
+    JAXKV_UNROLL
+    for (uint32_t i = 0; i < kKeys / 2; i += 8) {
+      const float4 s = reinterpret_cast<const float4*>(info.scales)[i / 2 + lane() % 4];
+      x[i + 0] *= s.x, x[i + 1] *= s.y, x[i + 2] *= s.x, x[i + 3] *= s.y;
+      x[i + 4] *= s.z, x[i + 5] *= s.w, x[i + 6] *= s.z, x[i + 7] *= s.w;
     }
-
-    template <int32_t Begin, int32_t End>
-    __device__ __forceinline__ void load() {
-      JAXKV_UNROLL
-      for (int32_t i = Begin; i < End; ++i) {
-        words[i] = reinterpret_cast<const float4*>(info.scales)[4 * i + lane() % 4];
-      }
-    }
-  };
+  }
 
   __device__ __forceinline__ void cap(const AttentionParams& a, Scores& x) const {
     if (a.soft_cap == 0) return;
     const float inverse = __fdividef(1, a.soft_cap);
     JAXKV_UNROLL
-    for (uint32_t i = 0; i < kKeys / 2; ++i) x[i] = fast_tanh(x[i] * (factors[i / 2 % 2] * inverse));
+    for (uint32_t i = 0; i < kKeys / 2; ++i)
+      x[i] = fast_tanh(x[i] * (factors[i / 2 % 2] * inverse));
   }
 
   __device__ __forceinline__ static void mask(const AttentionParams& a, const Work& work,
                                               const Info& info, uint32_t first_row,
                                               uint32_t first_key, Scores& x) {
+    // Each of a row's lanes works out 32 of its keys.
+    const Sequence sequence = work.sequence;
+    const uint32_t w = lane() % (kKeys / 32), live = info.live[w], row = first_row + lane() / 4;
+    const uint32_t tokens[2] = {work.token(a, row), work.token(a, row + 8)};
+    uint32_t own[2];
+    auto look = [&] {
+      JAXKV_UNROLL
+      for (int r = 0; r < 2; ++r)
+        own[r] = Visible(a, sequence, tokens[r]).bits(first_key + 32 * w) & live;
+    };
+    // The compiler makes a version without branches for when there is no tree.
+    if (a.masks) {
+      look();
+      __syncwarp();
+    } else {
+      look();
+    }
     JAXKV_UNROLL
     for (int r = 0; r < 2; ++r) {
-      // Each of the row's lanes works out 32 of its keys.
-      const Visible visible(a, work.sequence, work.token(a, first_row + lane() / 4 + 8 * r));
-      const uint32_t w = lane() % (kKeys / 32);
-      const uint32_t own = visible.bits(first_key + 32 * w) & info.live[w];
       JAXKV_UNROLL
       for (uint32_t word = 0; word < kKeys / 32; ++word) {
-        const uint32_t seen = __shfl_sync(kWholeWarp, own, word, 4) >> lane() % 4 * 2;
+        const uint32_t seen = __shfl_sync(kWholeWarp, own[r], word, 4) >> lane() % 4 * 2;
         JAXKV_UNROLL
         for (uint32_t i = 0; i < 8; ++i) {
           if (!(seen >> (i / 2 * 8 + i % 2) & 1))
@@ -139,7 +135,8 @@ struct Softmax {
   // Whether `weigh` changed a unit of any row. A total is never negative, but with that test the
   // compiler must finish the whole softmax before it branches on this.
   __device__ __forceinline__ bool changed_units() const {
-    return __any_sync(kWholeWarp, (decays[0] != 1) | (decays[1] != 1) | (sums[0].total + sums[1].total < 0));
+    return __any_sync(kWholeWarp,
+                      (decays[0] != 1) | (decays[1] != 1) | (sums[0].total + sums[1].total < 0));
   }
 
   // Brings the weighted values of earlier tiles to the new units.
@@ -152,8 +149,7 @@ struct Softmax {
   // As the left operand of the product with V, four registers for each 16 keys.
   __device__ __forceinline__ static void pack(const Scores& x, Weights& weights) {
     JAXKV_UNROLL
-    for (uint32_t i = 0; i < kKeys / 4; ++i)
-      weights[i] = C::Value::encode(x[2 * i], x[2 * i + 1]);
+    for (uint32_t i = 0; i < kKeys / 4; ++i) weights[i] = C::Value::encode(x[2 * i], x[2 * i + 1]);
   }
 
  private:

@@ -31,14 +31,10 @@ void visit_shape(const AttentionParams& a, F f) {
   visit<8, 16>(a.key.code, [&](auto code) {
     using T = std::conditional_t<decltype(code)::kBits == 8, AnyByte, decltype(code)>;
     const uint32_t key = a.key.width, value = a.value.width;
-#ifdef ONLY_MAIN
-    if constexpr (!std::is_same_v<T, F16>) f(Shape<T, 128, 128>{});
-#else
     if (key <= 64 && value <= 64) return f(Shape<T, 64, 64>{});
     if (key <= 128 && value <= 128) return f(Shape<T, 128, 128>{});
     if (key <= 192 && value <= 128) return f(Shape<T, 192, 128>{});
     f(Shape<T, 256, 256>{});
-#endif
   });
 }
 

@@ -1,9 +1,8 @@
 // A warpgroup that attends with 64 rows of each item.
 //
 // A step starts the product with one tile's keys and that with the tile before's values, and does
-// the softmax of the first while the second runs. The two consumers take turns at starting them, so
-// one's softmax also runs beside the other's products. Steps go on from one item into the next, and
-// an item's results are written in the first step of its successor.
+// the softmax of the first while the second runs. Steps go on from one item into the next, and an
+// item's results are written in the first step of its successor.
 #pragma once
 
 #include "attention/prefill/epilogue.h"
@@ -19,13 +18,8 @@ class Consumer {
       : a(a), shared_(shared), index_(index) {}
 
   __device__ __forceinline__ void run() {
-    if (TUNE(TURNS, 1) && index_ == 1) arrive_named(kTurnBarrier, kConsumers * kWarpgroup);
     await_item();
-    while (rows_ > 0) {
-      takes_turns_ = rows_ > 64;
-      takes_turns_ || index_ == 0 ? run_like_items() : skip_item();
-    }
-    if (TUNE(TURNS, 1) && index_ == 0) sync_named(kTurnBarrier, kConsumers * kWarpgroup);
+    while (rows_ > 0) has_rows() ? run_items() : skip_item();
   }
 
  private:
@@ -34,6 +28,7 @@ class Consumer {
   __device__ const Work& work() const { return shared_.work[item_ % 4]; }
   __device__ const Work& last_work() const { return shared_.work[(item_ - 1) % 4]; }
   __device__ uint32_t first_row() const { return 64 * index_ + threadIdx.x / kWarp % 4 * 16; }
+  __device__ bool has_rows() const { return rows_ > 64 * index_; }
   __device__ void release_query() { shared_.query_ring.release({}); }
 
   __device__ __forceinline__ void await_item() {
@@ -42,11 +37,10 @@ class Consumer {
     steps_ = uniform(work().steps);
   }
 
-  // Runs items for as long as they need the same consumers.
-  __device__ __forceinline__ void run_like_items() {
+  // Runs items for as long as they have rows for this consumer.
+  __device__ __forceinline__ void run_items() {
     start_item();
-    const Descriptor keys = await_keys();
-    take_turn([&] { start_scores(keys); });
+    start_scores(await_keys());
     weigh<0>(0);
     end_step();
     for (;;) {
@@ -56,14 +50,13 @@ class Consumer {
         run_step<false>(step);
       }
       await_item();
-      if (rows_ == 0 || (rows_ > 64) != takes_turns_) break;
+      if (!has_rows()) break;
       const SoftmaxSum finished[2] = {softmax_.sums[0], softmax_.sums[1]};
       start_item();
       run_step<true>(0);
       write_rows<C::kRows>(a, last_work(), first_row(), finished, sums_);
     }
-    const Descriptor values = await_values();
-    take_turn([&] { start_sums(values); });
+    start_sums(await_values());
     finish_sums();
     write_rows<C::kRows>(a, last_work(), first_row(), softmax_.sums, sums_);
   }
@@ -83,11 +76,8 @@ class Consumer {
   // In an item's first step, the sums are still those of the item before.
   template <bool First>
   __device__ __forceinline__ void run_step(uint32_t step) {
-    const Descriptor keys = await_keys();
-    take_turn([&] {
-      start_scores(keys);
-      start_sums(await_values());
-    });
+    start_scores(await_keys());
+    start_sums(await_values());
     weigh<1>(step);
     // This branch also keeps ptxas from putting the wait for the sums before the softmax.
     if (__builtin_expect(softmax_.changed_units(), 0)) {
@@ -101,14 +91,6 @@ class Consumer {
   __device__ __forceinline__ void end_step() {
     Rows::pack(scores_, weights_);
     key_.advance();
-  }
-
-  template <class F>
-  __device__ __forceinline__ void take_turn(F f) {
-    if (TUNE(TURNS, 1) && takes_turns_) sync_named(kTurnBarrier + index_, kConsumers * kWarpgroup);
-    f();
-    if (TUNE(TURNS, 1) && takes_turns_)
-      arrive_named(kTurnBarrier + (index_ ^ 1), kConsumers * kWarpgroup);
   }
 
   __device__ __forceinline__ void start_item() {
@@ -173,10 +155,9 @@ class Consumer {
     const KeyInfo<C>& info = shared_.info[key_.stage()];
     const uint32_t first_key = work().origin + step * C::kKeys;
     const bool plain = Rows::sees_all(work(), info, first_key) & (a.soft_cap == 0);
-    typename Rows::KeyScales scales(info);
     await_products<Later>(scores_);
     if (!C::kQueryInRegisters && step + 1 == steps_) release_query();
-    scales.apply(scores_);
+    Rows::scale(a, info, scores_);
     if (__builtin_expect(!plain, 0)) {
       softmax_.cap(a, scores_);
       if (a.soft_cap == 0 || !Rows::sees_all(work(), info, first_key)) {
@@ -196,7 +177,6 @@ class Consumer {
   SharedStorage<C>& shared_;
   const uint32_t index_;
   uint32_t item_ = ~0u, rows_, steps_;
-  bool takes_turns_;
   Cursor<C::kStages> key_;  // of the keys; the values are one step behind
   Rows softmax_;
   uint32_t query_[C::kQueryInRegisters ? C::kKeyWidth / 16 : 1][4];

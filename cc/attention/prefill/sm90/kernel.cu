@@ -2,8 +2,8 @@
 //
 // A thread block fills a multiprocessor. One warpgroup loads (producer.h) and two compute
 // (consumer.h), on tiles of 128 rows by 128 keys, or by 64 for the widest heads. For heads of 128,
-// its 227 KiB of shared memory hold the query and three stages of K and V; for one-byte codes, two
-// stages and two more of codes.
+// its 227 KiB of shared memory hold the query and three stages of K and V. One-byte codes wait in
+// the third stage's room, until a fourth warpgroup turns them into 16-bit values (widener.h).
 #include "attention/kernels.h"
 #include "attention/prefill/sm90/consumer.h"
 #include "attention/prefill/sm90/producer.h"
@@ -13,8 +13,9 @@ namespace jaxkv {
 namespace {
 
 template <class C>
-__global__ void __launch_bounds__(C::kWarpgroups * kWarpgroup, 1)
-    sm90_kernel(const __grid_constant__ AttentionParams a, const __grid_constant__ KvPages pages, const __grid_constant__ PageMaps maps) {
+__global__ void __launch_bounds__(C::kWarpgroups* kWarpgroup, 1)
+    sm90_kernel(const __grid_constant__ AttentionParams a, const __grid_constant__ KvPages pages,
+                const __grid_constant__ PageMaps maps) {
   auto& shared = shared_storage<SharedStorage<C>>();
   const uint32_t warpgroup = uniform(threadIdx.x / kWarpgroup);
   if (threadIdx.x == 0) shared.init();
@@ -39,8 +40,8 @@ void attend_sm90(const AttentionParams& a, Stream stream) {
     using C = Sm90<decltype(shape)>;
     static_assert(sizeof(SharedStorage<C>) <= 227 << 10);
     const KvPages pages = *KvPages::of(a);
-    launch_scheduled(sm90_kernel<C>, C::kRows, C::kKeys, C::kWarpgroups * kWarpgroup, sizeof(SharedStorage<C>), stream,
-                     a, pages, PageMaps::of<C>(a, pages));
+    launch_scheduled(sm90_kernel<C>, C::kRows, C::kKeys, C::kWarpgroups * kWarpgroup,
+                     sizeof(SharedStorage<C>), stream, a, pages, PageMaps::of<C>(a, pages));
   });
 }
 

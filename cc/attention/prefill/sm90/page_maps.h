@@ -17,7 +17,7 @@ struct PageMaps {
   template <class C>
   static PageMaps of(const AttentionParams& a, const KvPages& pages) {
     PageMaps maps;
-    if (a.block_size.value % kRows || !pages.key.aligned || !pages.value.aligned || !TUNE(TMA, 1)) return maps;
+    if (a.block_size.value % kRows || !pages.key.aligned || !pages.value.aligned) return maps;
     auto map = [&](const KvView& kv, const Pages& p, uint32_t width) {
       const View& v = kv.codes;
       const Axis axes{{kv.width, C::kQuantized ? 1 : 2},

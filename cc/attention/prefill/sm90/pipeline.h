@@ -9,8 +9,8 @@ namespace jaxkv {
 
 constexpr uint32_t kConsumers = 2;  // warpgroups, of 64 rows each
 
-// Named barriers. 0 is `__syncthreads`; the last two are one for each consumer.
-constexpr uint32_t kProducerBarrier = 1, kTurnBarrier = 2, kQueryBarrier = 4;
+// Named barriers. 0 is `__syncthreads`, and the query's are one for each consumer.
+constexpr uint32_t kProducerBarrier = 1, kQueryBarrier = 2;
 
 template <class Shape>
 struct Sm90 : Shape {
@@ -18,18 +18,18 @@ struct Sm90 : Shape {
   static constexpr uint32_t kKeys = kWidth <= (Shape::kQuantized ? 128 : 192) ? 128 : 64;
   // Tiles of K, and of V, that are ready for the tensor cores or on their way.
   static constexpr uint32_t kStages = kWidth == 64                          ? 4
-                                      : kWidth == 128 && !Shape::kQuantized ? TUNE(STAGES, 3)
+                                      : kWidth == 128 && !Shape::kQuantized ? 3
                                                                             : 2;
   // Tiles of one-byte codes, of K and V in turn, that are on their way before those.
   static constexpr uint32_t kStaged = kWidth <= 192 ? 3 : 2;
   // This saves a third of the shared-memory traffic of the product with K.
-  static constexpr bool kQueryInRegisters =
-      kWidth <= (Shape::kQuantized ? TUNE(QREG8, 64) : TUNE(QREG, 128));
+  static constexpr bool kQueryInRegisters = kWidth <= (Shape::kQuantized ? 64 : 128);
   static constexpr uint32_t kWarpgroups = 1 + Shape::kQuantized + kConsumers;
   // The consumers share what the others give up of the registers that all threads start with.
-  static constexpr uint32_t kProducerRegisters = TUNE(PREG, 40), kWidenerRegisters = TUNE(WREG, 56);
+  static constexpr uint32_t kProducerRegisters = 40, kWidenerRegisters = 56;
   static constexpr uint32_t kConsumerRegisters =
-      Shape::kQuantized ? (4 * 128 - kProducerRegisters - kWidenerRegisters) / kConsumers : (3 * 168 - kProducerRegisters) / 2;
+      Shape::kQuantized ? (4 * 128 - kProducerRegisters - kWidenerRegisters) / kConsumers
+                        : (3 * 168 - kProducerRegisters) / kConsumers;
 };
 
 // A place in a ring of buffers. It counts two laps, as barriers know a lap by its parity.

@@ -38,7 +38,7 @@ class Producer {
  private:
   static constexpr uint32_t kTokens = Loader<C>::kTokens, kBoxes = kTokens / PageMaps::kRows;
   // The next item is drawn this many steps before the end, so that its query is not late.
-  static constexpr uint32_t kLead = TUNE(LEAD, 3);
+  static constexpr uint32_t kLead = 3;
 
   // Where the warp's tokens of one step lie.
   struct Tokens {
@@ -71,7 +71,7 @@ class Producer {
   // For 32 steps. Memory that is busy with decodes takes longer than a step to answer.
   __device__ __forceinline__ void prefetch_table(const Work& work, uint32_t step) const {
     const uint32_t position = work.origin + (step + lane_here()) * C::kKeys;
-    if (position < work.end && TUNE(TABLE, 1)) prefetch_to_l1(a.entry_at(work.sequence.index, position));
+    if (position < work.end) prefetch_to_l1(a.entry_at(work.sequence.index, position));
   }
 
   __device__ __forceinline__ void send_query(const Loader<C>& loader, uint32_t item) {
@@ -102,7 +102,8 @@ class Producer {
       JAXKV_UNROLL
       for (uint32_t i = 0; i < kBoxes; ++i) {
         t.blocks[i] = __shfl_sync(kWholeWarp, block, i * PageMaps::kRows);
-        t.offsets[i] = __shfl_sync(kWholeWarp, loader.position(step) % a.block_size, i * PageMaps::kRows);
+        t.offsets[i] =
+            __shfl_sync(kWholeWarp, loader.position(step) % a.block_size, i * PageMaps::kRows);
       }
       send<false>(loader, t);
       block = loader.look_up(step + 1);
