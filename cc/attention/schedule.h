@@ -208,7 +208,7 @@ class WorkQueue {
       work.common_end = s.prefix;
     }
     if (splits > 1) {
-      const uint32_t origin = a.batch_invariant ? entry.begin & -kSegment : begin & -kWarp;
+      const uint32_t origin = a.batch_invariant ? entry.begin & -kSegment : begin / kWarp * kWarp;
       const uint32_t even = (end - origin + splits * Keys - 1) / (splits * Keys) * Keys;
       const uint32_t size = a.batch_invariant ? kSegment : even;
       end = min(end, origin + (work.split + 1) * size);

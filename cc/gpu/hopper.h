@@ -124,10 +124,8 @@ struct Atoms;
   }
 JAXKV_ATOMS(BF16, 64);
 JAXKV_ATOMS(BF16, 128);
-JAXKV_ATOMS(BF16, 256);
 JAXKV_ATOMS(F16, 64);
 JAXKV_ATOMS(F16, 128);
-JAXKV_ATOMS(F16, 256);
 #undef JAXKV_ATOMS
 
 template <class Atom, size_t... I, class... Operands>

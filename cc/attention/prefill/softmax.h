@@ -55,9 +55,9 @@ struct Softmax {
   // Multiplies the products by their keys' scales, unless `start` has taken the one they share.
   __device__ __forceinline__ static void scale(const AttentionParams& a, const Info& info,
                                                Scores& x) {
-    if (!C::kQuantized || a.one_key_scale()) return;
+    if (a.one_key_scale()) return;
     JAXKV_UNROLL
-    for (uint32_t i = 0; i < kKeys / 2; i += 8) {
+    for (uint32_t i = 0; C::kQuantized && i < kKeys / 2; i += 8) {
       const float4 s = reinterpret_cast<const float4*>(info.scales)[i / 2 + lane() % 4];
       x[i + 0] *= s.x, x[i + 1] *= s.y, x[i + 2] *= s.x, x[i + 3] *= s.y;
       x[i + 4] *= s.z, x[i + 5] *= s.w, x[i + 6] *= s.z, x[i + 7] *= s.w;

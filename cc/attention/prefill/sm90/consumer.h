@@ -140,11 +140,16 @@ class Consumer {
     close_products();
   }
 
+  // In parts of 128 columns: ptxas refuses a wider product in a thread block of four warpgroups.
   __device__ __forceinline__ void start_sums(Descriptor values) {
+    constexpr uint32_t kPart = least(C::kValueWidth, 128u), kParts = C::kValueWidth / kPart;
     begin_products(sums_);
     JAXKV_UNROLL
-    for (uint32_t i = 0; i < C::kKeys / 16; ++i) {
-      wgmma<typename C::Value, true>(sums_, weights_ + 4 * i, values + i * 16 * 128, true);
+    for (uint32_t i = 0; i < C::kKeys / 16 * kParts; ++i) {
+      const uint32_t key = i / kParts * 16, column = i % kParts * kPart;
+      wgmma<typename C::Value, true>(reinterpret_cast<float (&)[kPart / 2]>(sums_[column / 2]),
+                                     weights_ + key / 4,
+                                     values + (column / 64 * C::kKeys + key) * 128, true);
     }
     close_products();
   }
