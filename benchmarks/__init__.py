@@ -1,4 +1,4 @@
-"""jaxkv's speed beside the hardware's ceilings, plain JAX and SGLang: `python -m benchmarks`.
+"""jaxkv's speed beside the hardware's ceilings and its rivals: `python -m benchmarks`.
 
 A subject is a module whose `run()` yields one `Row` for each line of the table:
 
@@ -31,6 +31,7 @@ SUBJECTS = {
     "scaling": Subject("suites.tokens.scaling", "Scaling and compile time"),
     "swap_in": Subject("suites.sparse.swap_in", "Sparse swap-in"),
     "attention": Subject("suites.attention.decode", "Decode attention"),
+    "prefill": Subject("suites.attention.prefill", "Prompts and mixed batches"),
     "decode_step": Subject("suites.attention.decode_step", "Whole decode step"),
 }
 """By their names on the command line."""

@@ -11,20 +11,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-# JAX would otherwise take three quarters of the card, and PyTorch shares it when SGLang is timed.
+# JAX would otherwise take three quarters of the card, and PyTorch shares it when rivals are timed.
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
 
 import jax
 
 from benchmarks import SUBJECTS
-from benchmarks.baselines import sglang
+from benchmarks.baselines import flash_attention, sglang
 from benchmarks.harness.data import on_gpu
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        description="Measures jaxkv beside the hardware's ceilings, plain JAX and SGLang. "
+        description="Measures jaxkv beside the hardware's ceilings and its rivals. "
         "Exits with 1 if a row fails or gives a wrong result; a missed target is only reported.",
     )
     parser.add_argument(
@@ -40,6 +40,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--sglang", type=Path, metavar="DIR", help="the output of benchmarks.baselines.sglang.build"
     )
+    parser.add_argument(
+        "--flash-attention",
+        type=Path,
+        metavar="FILE",
+        help="FlashAttention-3's library; see benchmarks/baselines/flash_attention.py",
+    )
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.subjects if name not in SUBJECTS]:
         parser.error(f"unknown subject {unknown[0]!r}; choose from {', '.join(SUBJECTS)}")
@@ -47,6 +53,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(
             f"no kernels in {arguments.sglang}; run python -m benchmarks.baselines.sglang.build"
         )
+    if arguments.flash_attention and not arguments.flash_attention.is_file():
+        parser.error(f"{arguments.flash_attention} is no file; expected _vllm_fa3_C.abi3.so")
     return arguments
 
 
@@ -70,6 +78,7 @@ def measure(subject: str, patterns: list[str]) -> Iterator[dict[str, Any]]:
 def main() -> int:
     arguments = parse_arguments()
     sglang.use(arguments.sglang)
+    flash_attention.use(arguments.flash_attention)
     device = jax.devices()[0].device_kind
     print(f"{device}, JAX {jax.__version__}. (1.2x) means jaxkv has 1.2 times that speed.")
     if not on_gpu():

@@ -7,16 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import SUBJECTS
-from benchmarks.harness.results import (
-    CEILING,
-    COMPETITORS,
-    VERDICTS,
-    XLA,
-    Result,
-    Target,
-    bandwidth,
-    duration,
-)
+from benchmarks.harness.results import CEILING, COMPETITORS, XLA, Result, bandwidth, duration
 
 _START, _END = "<!-- results -->", "<!-- end of results -->"
 
@@ -45,15 +36,9 @@ def read(paths: Sequence[Path]) -> Run:
 
 
 def markdown(run: Run) -> str:
-    verdicts = [
-        r.meets(t) for subject in run.subjects for r in run.results(subject) for t in r.targets
-    ]
-    summary = f"{verdicts.count(True)} targets met, {verdicts.count(False)} missed"
-    if None in verdicts:
-        summary += f", {verdicts.count(None)} not measured"
     lines = [
-        f"{run.machine}: {summary}. Times are per call. Beside a rival's time, 2.00x means that "
-        "jaxkv is twice as fast; losses and missed targets are in bold."
+        f"{run.machine}. Times are per call. Beside a rival's time, 2.00x means that "
+        "jaxkv is twice as fast; losses are in bold."
     ]
     for subject, rows in run.subjects.items():
         lines += ["", f"### {SUBJECTS[subject].title}", "", *_table(rows)]
@@ -62,7 +47,7 @@ def markdown(run: Run) -> str:
 
 def _table(rows: dict[str, Result | None]) -> Iterator[str]:
     cells = [{"Work": work, **_cells(result)} for work, result in rows.items()]
-    columns = ["Work", "Time", "Rate", "Of ceiling", "Plain JAX", "Beside", "Target"]
+    columns = ["Work", "Time", "Rate", "Of ceiling", "Plain JAX", "Beside"]
     columns = [column for column in columns if any(row.get(column) for row in cells)]
     yield f"| {' | '.join(columns)} |"
     yield "|---" * len(columns) + "|"
@@ -81,7 +66,6 @@ def _cells(result: Result | None) -> dict[str, str]:
         "Of ceiling": f"{share:.1%}" if share else "",
         "Plain JAX": _rival(result, XLA),
         "Beside": "; ".join(f"{name}: {_rival(result, name)}" for name in others),
-        "Target": "; ".join(_verdict(result, target) for target in result.targets),
     }
 
 
@@ -91,11 +75,6 @@ def _rival(result: Result, name: str) -> str:
         return ""
     text = f"{duration(theirs)} ({theirs / result.seconds:.2f}x)"
     return f"**{text}**" if name in COMPETITORS and theirs < result.seconds else text
-
-
-def _verdict(result: Result, target: Target) -> str:
-    text = f"{target.text}: {VERDICTS[result.meets(target)].lower()}"
-    return f"**{text}**" if result.meets(target) is False else text
 
 
 def main() -> None:

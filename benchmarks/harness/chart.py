@@ -9,7 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
-from benchmarks.harness.results import CEILING, COMPETITORS, CUDNN, SGLANG, XLA, Result
+from benchmarks.harness.results import (
+    CEILING,
+    COMPETITORS,
+    CUDNN,
+    FLASH_2,
+    FLASH_3,
+    SGLANG,
+    XLA,
+    Result,
+)
 
 Groups = Mapping[str, Sequence[Result]]
 
@@ -18,11 +27,8 @@ _RIVALS = {
     XLA: ("plain JAX", "#1565c0", "o"),
     SGLANG: (SGLANG, "#e08a00", "D"),
     CUDNN: (CUDNN, "#2e7d32", "s"),
-}
-_VERDICTS = {
-    True: ("target met", "#37474f", "o"),
-    False: ("target missed", _RED, "X"),
-    None: ("no target", "#b0bec5", "o"),
+    FLASH_3: (FLASH_3, "#6a1b9a", "^"),
+    FLASH_2: (FLASH_2, "#00838f", "v"),
 }
 
 
@@ -46,30 +52,21 @@ def draw(groups: Groups, machine: str, path: Path) -> None:
         axes.grid(axis="x", alpha=0.25)
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
-        axes.legend(
-            loc="upper center",
-            bbox_to_anchor=(0.5, -0.05),
-            ncols=3,
-            frameon=False,
-            columnspacing=0.8,
-            handletextpad=0.1,
-        )
+    right.legend(
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.05),
+        ncols=len(_RIVALS),
+        frameon=False,
+        columnspacing=0.8,
+        handletextpad=0.1,
+    )
     figure.suptitle(f"jaxkv on {machine}. Each mark is one benchmark.", fontsize=10)
     with matplotlib.rc_context({"svg.hashsalt": "jaxkv"}):  # The same results give the same file.
         figure.savefig(path, dpi=130, metadata={"Date": None})
 
 
 def _draw_shares(axes: Axes, groups: Groups) -> None:
-    marks: dict[bool | None, list[tuple[float, float]]] = {verdict: [] for verdict in _VERDICTS}
-    for line, results in enumerate(groups.values()):
-        shares = [(share, result) for result in results if (share := result.speed(CEILING))]
-        for (share, result), offset in zip(shares, _spread(len(shares), 0.3), strict=True):
-            targets = [target for target in result.targets if target.rival == CEILING]
-            marks[all(map(result.meets, targets)) if targets else None].append(
-                (share, line + offset)
-            )
-    for verdict, points in marks.items():
-        _scatter(axes, points, *_VERDICTS[verdict])
+    _scatter(axes, _points(groups, CEILING), CEILING, "#37474f", "o")
     axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_title("Share of the memory or link ceiling", fontweight="bold", fontsize=11)
@@ -77,11 +74,7 @@ def _draw_shares(axes: Axes, groups: Groups) -> None:
 
 def _draw_speeds(axes: Axes, groups: Groups) -> None:
     for name, style in _RIVALS.items():
-        points = []
-        for line, results in enumerate(groups.values()):
-            speeds = [speed for result in results if (speed := result.speed(name))]
-            points += list(zip(speeds, line + _spread(len(speeds), 0.3), strict=True))
-        _scatter(axes, points, *style)
+        _scatter(axes, _points(groups, name), *style)
     axes.set_xscale("log")
     low, high = min(axes.get_xlim()[0], 0.45), max(axes.get_xlim()[1], 2.2)
     ticks = [tick for tick in (0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128) if low <= tick <= high]
@@ -104,6 +97,10 @@ def _scatter(
         )
 
 
-def _spread(count: int, reach: float) -> np.ndarray:
-    """Offsets that keep one line's marks from hiding each other."""
-    return np.linspace(-reach, reach, count + 2)[1:-1]
+def _points(groups: Groups, rival: str) -> list[tuple[float, float]]:
+    """Each speed beside that rival, and a height at which it hides no other on its line."""
+    points: list[tuple[float, float]] = []
+    for line, results in enumerate(groups.values()):
+        speeds = [speed for result in results if (speed := result.speed(rival))]
+        points += zip(speeds, line + np.linspace(-0.3, 0.3, len(speeds) + 2)[1:-1])
+    return points

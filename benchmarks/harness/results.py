@@ -8,7 +8,8 @@ CEILING = "ceiling"
 XLA = "XLA"
 SGLANG = "SGLang"
 CUDNN = "cuDNN"
-COMPETITORS = (XLA, SGLANG, CUDNN)
+FLASH_2, FLASH_3 = "FlashAttention-2", "FlashAttention-3"
+COMPETITORS = (XLA, SGLANG, CUDNN, FLASH_2, FLASH_3)
 """The rivals that a user could run in jaxkv's place; the others are yardsticks."""
 
 LEVEL = 0.98
@@ -83,11 +84,11 @@ class Result:
         for name, theirs in self.rivals.items():
             if theirs is not None:
                 parts.append(f"{name} {duration(theirs)} ({theirs / self.seconds:.3f}x)")
-        parts += [f"{VERDICTS[self.meets(target)]}: {target.text}" for target in self.targets]
+        parts += [f"{_VERDICTS[self.meets(target)]}: {target.text}" for target in self.targets]
         return " | ".join(parts if self.correct else ["WRONG RESULT", *parts])
 
 
-VERDICTS = {True: "met", False: "MISSED", None: "not measured"}
+_VERDICTS = {True: "met", False: "MISSED", None: "not measured"}
 
 
 class Row(NamedTuple):

@@ -50,7 +50,7 @@ def test_targets_compare_speeds_and_times():
     assert result.meets(as_fast(SGLANG, 1)) is None
 
 
-def test_report_shows_losses_misses_and_failures(tmp_path):
+def test_report_shows_losses_and_failures(tmp_path):
     def row(work, correct):
         result = Result(2e-3, correct, 10**9, {XLA: 1e-3}, [as_fast(XLA, 1.7)])
         return {"subject": "plain", "work": work, "result": result.to_json()}
@@ -59,7 +59,7 @@ def test_report_shows_losses_misses_and_failures(tmp_path):
     results = tmp_path / "results.json"
     results.write_text(json.dumps({"device": "card", "jax": "1", "rows": rows}))
     table = report.markdown(report.read([results]))
-    assert "| slow | 2.00 ms | 500 GB/s | **1.00 ms (0.50x)** | **1.7x XLA: missed** |" in table
+    assert "| slow | 2.00 ms | 500 GB/s | **1.00 ms (0.50x)** |\n" in table
     assert "| wrong | **wrong result** |" in table
     assert "| broken | **failed** |" in table
 

@@ -61,7 +61,7 @@ def calls(batch: Batch, format: str = BFLOAT16) -> list[Call]:
         pools = (normal((blocks, BLOCK, HEADS, HEAD_DIM), seed=2 * seed + i) for i in (1, 2))
         cache = jaxkv.wrap(kv_spec(), *pools)
         if format != BFLOAT16:
-            cache = _quantized(cache, workload)
+            cache = quantized(cache, workload)
         tables = np.full(used.shape, -1, np.int32)
         [tables[used]] = id_sets(blocks, blocks, 1, seed=seed)
         result.append(Call(query, cache, tables, lengths))
@@ -69,7 +69,7 @@ def calls(batch: Batch, format: str = BFLOAT16) -> list[Call]:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _quantized(cache: jaxkv.Cache, workload: Workload) -> jaxkv.Cache:
+def quantized(cache: jaxkv.Cache, workload: Workload) -> jaxkv.Cache:
     scales = (0.03, 0.03) if workload.format.endswith("static") else None
     return jaxkv.convert(cache, format=workload.spec.format, scales=scales)
 
