@@ -35,9 +35,12 @@ lint: $(VENV)/installed
 	$(BIN)/clang-format --dry-run --Werror $(CC_FILES)
 
 # One run for each tool and file, as the sanitizer cannot follow pytest's workers: use `make -j`.
-# The files left out run on the CPU or in other processes, or spend their time in cuBLAS.
 TOOLS ?= memcheck racecheck initcheck synccheck
-FILES ?= $(filter-out %_benchmarks.py %_ecosystem.py %_examples.py,$(notdir $(wildcard tests/*/test_*.py)))
+# These launch none of jaxkv's kernels, or test only how a handler reads its plan.
+NOT_SANITIZED = architectures build imports loaders plan_fields refusals
+# These run on the CPU or in other processes, or spend their time in cuBLAS.
+NOT_SANITIZED += benchmarks ecosystem examples
+FILES ?= $(filter-out $(NOT_SANITIZED:%=test_%.py),$(notdir $(wildcard tests/*/test_*.py)))
 RUNS = $(filter-out racecheck/test_endurance.py,$(foreach tool,$(TOOLS),$(FILES:%=$(tool)/%)))
 sanitize-gpu: $(RUNS)
 
@@ -62,7 +65,7 @@ sanitize-cpu: $(VENV)/installed
 	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu PYTHONPATH=$(CURDIR)/build/asan \
 	  $(filter-out --require-gpu,$(PYTEST)) -m "not large" --capture=sys $(ARGS)
 
-$(VENV)/installed: pyproject.toml CMakeLists.txt $(CC_FILES) $(wildcard jaxkv/*.py jaxkv/*/*.py)
+$(VENV)/installed: pyproject.toml CMakeLists.txt $(CC_FILES) $(wildcard cmake/* jaxkv/*.py jaxkv/*/*.py)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install ".[$(EXTRAS)]"
 	touch $@
