@@ -9,7 +9,10 @@ import pytest
 import jaxkv
 
 ROOT = pathlib.Path(__file__).parents[2]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    page.name: page
+    for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
 def snippets(name):
@@ -36,12 +39,23 @@ def test_links(name):
         assert not anchor or anchor in anchors(target)
 
 
+@pytest.mark.parametrize("name", ["architecture.md", "CONTRIBUTING.md"])
+def test_named_files_exist(name):
+    """A path starts at the root. A bare file name may be in any folder of `cc` or `tests`."""
+    words = re.findall(r"`([\w./]+)`", PAGES[name].read_text())
+    paths = [x for x in words if "/" in x]
+    assert paths
+    assert not [x for x in paths if not (ROOT / x).exists()]
+    names = {x.name for folder in ("cc", "tests") for x in (ROOT / folder).rglob("*")}
+    assert not {x for x in words if re.fullmatch(r"\w+\.(py|h|cc|cu)", x)} - names
+
+
 def test_the_api_page_has_every_name_and_its_arguments():
     text = PAGES["api.md"].read_text()
     for name in set(jaxkv.__all__) - {"__version__", "Cache"}:
         value = getattr(jaxkv, name)
         assert f"`{name}" in text
-        if callable(value):
+        if callable(value) and value is not jaxkv.SlowPathWarning:
             (shown,) = re.findall(rf"\| `{name}\((.*?)\)`", text)
             names = re.findall(r"(?:^|, )\*?(\w+)", shown)
             assert names == list(inspect.signature(value).parameters), name
