@@ -48,6 +48,7 @@ sanitize-gpu: $(RUNS)
 # on, racecheck crashes. Host backtraces can crash memcheck, and a child process hangs. Only
 # initcheck needs to watch XLA's kernels. In CUDA 13.0, its check of copies takes XLA's constants for
 # unwritten memory. racecheck is too slow for the tests that repeat a step a thousand times.
+UNFIT = not uses_no_device_memory and not cuda_graph and not many_faint_keys
 racecheck/%: LONG_TESTS = and not 1000_steps
 $(RUNS): $(VENV)/installed
 	XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async \
@@ -56,7 +57,7 @@ $(RUNS): $(VENV)/installed
 	  compute-sanitizer --tool $(@D) --error-exitcode 1 --show-backtrace device --print-limit 5 \
 	  --target-processes application-only --max-connections 256 \
 	  $(if $(filter initcheck,$(@D)),--check-api-memory-access no,--kernel-name kns=jaxkv) \
-	  $(BIN)/python -m pytest -q --require-gpu -m "not large" -k "not uses_no_device_memory $(LONG_TESTS)" \
+	  $(BIN)/python -m pytest -q --require-gpu -m "not large" -k "$(UNFIT) $(LONG_TESTS)" \
 	  $(ARGS) tests/*/$(@F)
 
 sanitize-cpu: $(VENV)/installed

@@ -8,6 +8,7 @@ namespace jaxkv {
 // Four one-byte codes, exactly, as pairs of float16: 0 1 and 2 3, or if `Crossed`, 0 2 and 1 3.
 template <class T, bool Crossed>
 __device__ __forceinline__ void widen(uint32_t codes, uint32_t& first, uint32_t& second) {
+  static_assert(std::is_same_v<T, E4M3> || std::is_same_v<T, E5M2> || std::is_same_v<T, I8>);
 #ifdef JAXKV_HARDWARE_FP8
   if constexpr (std::is_same_v<T, E4M3>) {
     return e4m3_to_halves(Crossed ? __byte_perm(codes, 0, 0x3120) : codes, first, second);

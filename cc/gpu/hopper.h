@@ -23,15 +23,16 @@ struct Barrier {
   uint64_t state;
 
   __device__ void init(uint32_t arrivals) { Impl::init(&state, arrivals); }
-  // One arrival, which publishes the whole warp's writes.
-  __device__ void arrive_as_warp() {
-    __syncwarp();
-    if (lane() == 0) Impl::arrive(&state);
+  // Publishes this thread's reads and writes. One arrival for a whole warp would do, after
+  // `__syncwarp`, but compute-sanitizer could not check that.
+  __device__ void arrive() { Impl::arrive(&state); }
+  // Two arrivals: one now, and one when the thread's `cp.async` copies so far have landed.
+  __device__ void arrive_with_copies() {
+    cutlass::arch::cpasync_barrier_arrive_noinc(&state);
+    arrive();
   }
-  // Before an arrival, this makes the phase wait also for the thread's `cp.async` copies so far.
-  __device__ void include_copies() { cutlass::arch::cpasync_barrier_arrive(&state); }
-  // One arrival, after which the phase waits also for that many bytes from the copy engine.
-  __device__ void arrive_expecting(uint32_t bytes) { Impl::arrive_and_expect_tx(&state, bytes); }
+  // Before an arrival, this makes the phase wait also for that many bytes from the copy engine.
+  __device__ void include_bytes(uint32_t bytes) { Impl::expect_transaction(&state, bytes); }
   // Until the phase of that parity has ended.
   __device__ void wait(uint32_t parity) { Impl::wait(&state, parity); }
 };

@@ -1,3 +1,5 @@
+#include <mutex>
+
 #include "gpu/launch.h"
 
 namespace jaxkv {
@@ -33,6 +35,16 @@ int attribute(cudaDeviceAttr name) {
   int value;
   check(cudaDeviceGetAttribute(&value, name, current_device()));
   return value;
+}
+
+void allow_shared(const void* kernel, size_t bytes) {
+  if (bytes <= 32 << 10) return;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  cudaFuncAttributes now;
+  check(cudaFuncGetAttributes(&now, kernel));
+  if (bytes <= size_t(now.maxDynamicSharedSizeBytes)) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
 }
 
 }  // namespace jaxkv

@@ -21,17 +21,14 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
-// Past 48 KiB, static shared memory included, a kernel must ask for it.
-template <class Kernel>
-void allow_shared(Kernel kernel, size_t bytes) {
-  if (bytes <= 32 << 10) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-}
+// Past 48 KiB, static shared memory included, a kernel must ask for it. This never lowers its
+// limit, which another thread's launch or a recorded graph may need.
+void allow_shared(const void* kernel, size_t bytes);
 
 // How many thread blocks of a kernel the GPU holds at once.
 template <class Kernel>
 uint32_t resident_blocks(Kernel kernel, uint32_t threads, size_t shared_bytes) {
-  allow_shared(kernel, shared_bytes);
+  allow_shared(reinterpret_cast<const void*>(kernel), shared_bytes);
   int each;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes));
   return each * multiprocessors();
@@ -40,7 +37,7 @@ uint32_t resident_blocks(Kernel kernel, uint32_t threads, size_t shared_bytes) {
 template <class... Parameters, class... Arguments>
 void launch_with(bool early, void (*kernel)(Parameters...), Grid grid, Stream stream,
                  const Arguments&... arguments) {
-  allow_shared(kernel, grid.shared_bytes);
+  allow_shared(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{grid.blocks,       grid.threads,

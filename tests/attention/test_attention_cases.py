@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from attention_helpers import ON_GPU, Batch, each_kernel, each_prefill_kernel, with_values
+from attention_helpers import ON_GPU, Batch, each_kernel, each_prefill_kernel, jitted, with_values
 from reference import BF16, F16, F32
 from specs import CODES, PERS
 
@@ -97,6 +97,13 @@ def test_a_nan_stays_in_its_sequence(kernel):
 
 
 @each_kernel
+def test_a_nan_scale_shows(kernel):
+    batch = with_values([[1, 2, 3]])
+    output = jitted(kernel, static=())(*batch.arguments(), scale=np.float32("nan"))
+    assert np.isnan(np.asarray(output, F32)).all()
+
+
+@each_kernel
 @pytest.mark.parametrize("format", ["bf16", "f16", "e4m3/token"])
 @pytest.mark.parametrize(("logit", "soft_cap"), [(-786432, None), (12288, 30.0)])
 def test_equal_logits_of_any_size_give_the_mean(kernel, format, logit, soft_cap):
@@ -114,8 +121,14 @@ def test_many_faint_keys_count_beside_one_strong(kernel, sequences):
     reference.store(batch.twin, batch.slots(0), key, np.ones_like(key))
     table = batch.tables[0, [0] + [1] * 8191]
     query, lengths = np.ones((sequences, 1, 1, 16), F16), np.full(sequences, 131072)
-    output = Batch(query, batch.twin, np.tile(table, (sequences, 1)), lengths).run(kernel, scale=1)
-    assert_outputs(output, [1] * sequences, tolerance=0.002)
+    batch = Batch(query, batch.twin, np.tile(table, (sequences, 1)), lengths)
+    # Tensor cores drop a term below 2**-25 of its sum. The manual states that bound for keys that
+    # are not split, and `batch_invariant` starts a new sum every 2,048 keys.
+    bound = 131072 * 2**-25 if sequences > 1 and kernel == "prefill" else 0.002
+    assert_outputs(batch.run(kernel, scale=1), [1] * sequences, tolerance=bound)
+    assert_outputs(
+        batch.run(kernel, scale=1, batch_invariant=True), [1] * sequences, tolerance=0.002
+    )
 
 
 @each_kernel

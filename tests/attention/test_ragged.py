@@ -39,6 +39,29 @@ def test_prompts_chunks_and_decodes_share_one_program(rng, kernel, format):
     assert jitted(kernel)._cache_size() == programs + 1
 
 
+@pytest.mark.parametrize("D", [64, 256])
+def test_a_cuda_graph_is_replayed_with_other_mixes_and_buffers(rng, D):
+    """The two calls ask for different amounts of shared memory for one kernel."""
+
+    def both(query, cache, tables, lengths, starts):
+        flat = jaxkv.attend(query, cache, tables, lengths, query_starts=starts)
+        return flat, jaxkv.attend(query[:4, None], cache, tables, lengths)
+
+    graphs = {
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+        "xla_gpu_graph_min_graph_size": 1,
+    }
+    step, kept = jax.jit(both, compiler_options=graphs), []
+    for T in ([100, 1, 1, 60], [1, 1, 1, 1], [0, 40, 0, 150], [1, 0, 190, 1]):
+        batch = make_batch(rng, BASE.but(D=D), [300, 40, 200, 170], T, padding=200 - sum(T))
+        kept.append(jax.device_put((*batch.arguments(), batch.starts)))
+        step(*kept[-1])
+        flat, square = step(*kept[-1])
+        assert_close(flat, batch.expected())
+        batch.query, batch.starts = batch.query[:4, None], None
+        assert_close(square, batch.expected())
+
+
 @each_prefill_kernel
 @pytest.mark.parametrize("width", [1, 33, 128])
 @pytest.mark.parametrize("window", [None, 3, 50, 200])

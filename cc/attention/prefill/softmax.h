@@ -40,7 +40,8 @@ struct Softmax {
         divisor = convert_row(a, query, first_row + lane() / 4 + 8 * r, scale);
       }
       sums[r] = {};
-      factors[r] = fmaxf(fabsf(scale * divisor), 0x1p-126f);
+      const float factor = fabsf(scale * divisor);
+      factors[r] = factor < 0x1p-126f ? 0x1p-126f : factor;  // `fmaxf` would hide a NaN.
     }
     __syncwarp();
   }

@@ -43,23 +43,25 @@ struct Cursor {
   __device__ void advance() { count = count + 1 < 2 * Stages ? count + 1 : 0; }
 };
 
-// Buffers that one warpgroup fills, and others read.
-template <uint32_t Stages>
+// Buffers that one warpgroup fills, and others read. `Copied` ones are filled asynchronously.
+template <uint32_t Stages, bool Copied>
 struct Ring {
   Barrier full[Stages], empty[Stages];
 
   __device__ void init(uint32_t readers) {
-    for (Barrier& barrier : full) barrier.init(kLoaderWarps);
-    for (Barrier& barrier : empty) barrier.init(4 * readers);
+    for (Barrier& barrier : full) barrier.init((1 + Copied) * kWarpgroup);
+    for (Barrier& barrier : empty) barrier.init(readers * kWarpgroup);
   }
 
   // For the writer. The first lap passes at once.
   __device__ void acquire(Cursor<Stages> at) { empty[at.stage()].wait(at.phase() ^ 1); }
-  __device__ void commit(Cursor<Stages> at) { full[at.stage()].arrive_as_warp(); }
+  __device__ void commit(Cursor<Stages> at) {
+    Copied ? full[at.stage()].arrive_with_copies() : full[at.stage()].arrive();
+  }
 
   // For the readers.
   __device__ void await(Cursor<Stages> at) { full[at.stage()].wait(at.phase()); }
-  __device__ void release(Cursor<Stages> at) { empty[at.stage()].arrive_as_warp(); }
+  __device__ void release(Cursor<Stages> at) { empty[at.stage()].arrive(); }
 };
 
 template <class C>
@@ -72,9 +74,9 @@ struct SharedStorage {
   // An item is published with its query. As there is one buffer for those, the producer is never
   // more than three items past the one whose results the consumers are writing.
   Work work[4];
-  Ring<1> query_ring;
-  Ring<C::kStages> key_ring, value_ring;
-  Ring<C::kStaged> staging_ring;
+  Ring<1, true> query_ring;
+  Ring<C::kStages, !C::kQuantized> key_ring, value_ring;
+  Ring<C::kStaged, true> staging_ring;
 
   __device__ void init() {
     query_ring.init(kConsumers);

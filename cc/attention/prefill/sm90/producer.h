@@ -79,7 +79,6 @@ class Producer {
     shared_.query_ring.acquire(at);
     loader.request_query(shared_.query);
     if (alignment(a.query) < 16) fence_for_wgmma();
-    shared_.query_ring.full[0].include_copies();
     shared_.query_ring.commit(at);
   }
 
@@ -138,16 +137,19 @@ class Producer {
   template <bool IsValue, class Tile>
   __device__ __forceinline__ void request(const Loader<C>& loader, const Tokens& t, Tile& tile,
                                           Barrier& barrier) const {
-    constexpr uint32_t kWidth = C::template kWidthOf<IsValue>;
     if (__builtin_expect(!t.boxed, 0)) {
       loader.template request<IsValue>(tile, t.slot);
-      barrier.include_copies();
-      return barrier.arrive_as_warp();
+    } else if (elect_one()) {
+      request_boxes<IsValue>(loader, t, tile, barrier);
     }
-    if (C::kQuantized) barrier.include_copies();
-    __syncwarp();
-    if (!elect_one()) return;
-    barrier.arrive_expecting(kTokens * kWidth * (C::kQuantized ? 1 : 2));
+    barrier.arrive_with_copies();
+  }
+
+  template <bool IsValue, class Tile>
+  __device__ __forceinline__ void request_boxes(const Loader<C>& loader, const Tokens& t,
+                                                Tile& tile, Barrier& barrier) const {
+    constexpr uint32_t kWidth = C::template kWidthOf<IsValue>;
+    barrier.include_bytes(kTokens * kWidth * (C::kQuantized ? 1 : 2));
     JAXKV_UNROLL
     for (uint32_t box = 0; box < kBoxes; ++box) {
       const uint32_t row = loader.first_token() + box * PageMaps::kRows;
