@@ -39,10 +39,26 @@ def require_cuda(devices: list[Any]) -> None:
             "`JAXKV_CUDA=ON pip install --force-reinstall --no-deps .` in its checkout"
         )
     _cuda.require_driver()
-    oldest = min(map(int, re.findall(r"\d+", _cuda.architectures)))
+    built = _cuda.architectures.split()
     for device in devices:
-        if float(getattr(device, "compute_capability", "inf")) * 10 < oldest:
+        capability = getattr(device, "compute_capability", None)
+        if capability and not any(_serves(x, round(float(capability) * 10)) for x in built):
+            oldest = min(map(int, re.findall(r"\d+", _cuda.architectures))) / 10
             raise RuntimeError(
-                f"{device.device_kind} has compute capability {device.compute_capability}, and "
-                f"this build of jaxkv needs {oldest / 10} or newer"
+                f"{device.device_kind} has compute capability {capability}, and this build of "
+                + (
+                    f"jaxkv needs {oldest} or newer"
+                    if float(capability) < oldest
+                    else f"jaxkv has code for {', '.join(built)} only; reinstall it with "
+                    "JAXKV_CUDA_ARCHITECTURES=native"
+                )
             )
+
+
+def _serves(architecture: str, gpu: int) -> bool:
+    """Machine code runs within one major version, and PTX on any newer GPU too."""
+    number = int(re.findall(r"\d+", architecture)[0])
+    suffix = architecture.removeprefix(str(number))
+    if suffix.startswith("a"):
+        return gpu == number
+    return gpu >= number and (suffix in ("", "-virtual") or gpu // 10 == number // 10)
