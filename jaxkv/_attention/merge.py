@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+_LARGEST = float(jnp.finfo(jnp.float32).max)
+
 
 def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax.Array]:
     """The `(output, lse)` for the union of disjoint sets of keys, from the pair for each.
@@ -16,7 +18,9 @@ def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax
     """
     outputs, lses = _checked(parts)
     top = functools.reduce(jnp.maximum, lses)
-    weights = [jnp.where(x == -jnp.inf, 0, jnp.exp(jnp.where(x == top, 0, x - top))) for x in lses]
+    # A finite base makes no NaN, even in passing, where there is nothing to see.
+    base = jnp.clip(top, -_LARGEST, _LARGEST)
+    weights = [jnp.exp(jnp.minimum(x - base, 1)) for x in lses]  # The cap is for an infinite sink.
     total = functools.reduce(operator.add, weights)
     divisor = jnp.where(total == 0, 1, total)
     wide = jnp.float64 if outputs[0].dtype == jnp.float64 else jnp.float32

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import checkify
 
 from jaxkv._cache import arguments
 from jaxkv._cache.arguments import Indices
@@ -89,4 +88,4 @@ def _check_starts(starts: jax.Array, *, limit: int) -> None:
     starts = replicated(starts)
     in_order = (starts[0] == 0) & (starts[:-1] <= starts[1:]).all() & (starts[-1] <= limit)
     message = f"jaxkv: query_starts must go from 0 to at most {limit} and never decrease, got {{}}"
-    checkify.debug_check(in_order, message, starts)
+    checks.report(~in_order, message, starts)

@@ -22,7 +22,7 @@ def tracing() -> bool:
 
 
 def check(function: Callable[..., None]) -> Callable[..., None]:
-    """Decorates `function(*operands, **static)`, which calls `_report`.
+    """Decorates `function(*operands, **static)`, which calls `report`.
 
     A report has an effect, and any effect takes the user's program off JAX's fast dispatch path.
     So it goes into a nested jaxpr that declares none: `checkify` looks inside, and dead code
@@ -54,7 +54,7 @@ def check(function: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def _report(failed: jax.Array, message: str, *values: jax.Array) -> None:
+def report(failed: jax.Array, message: str, *values: jax.Array) -> None:
     failed, *shown = _unbatched_if_empty(failed, *values)
     checkify.debug_check(~failed, message, *shown)
 
@@ -75,11 +75,11 @@ def _(size: int, batched: list[bool], *values: jax.Array) -> tuple[list[jax.Arra
 def _below(values: jax.Array, *, name: str, limit: int, distinct: bool = False) -> None:
     """Negative values are padding."""
     largest = values.max()
-    _report(largest >= limit, f"jaxkv: {name} must be below {limit}, got {{}}", largest)
+    report(largest >= limit, f"jaxkv: {name} must be below {limit}, got {{}}", largest)
     if distinct:
         ordered = jnp.sort(replicated(values).ravel())
         repeated = jnp.where(ordered[1:] == ordered[:-1], ordered[1:], -1).max(initial=-1)
-        _report(repeated >= 0, f"jaxkv: {name} must not repeat, got {{}} twice", repeated)
+        report(repeated >= 0, f"jaxkv: {name} must not repeat, got {{}} twice", repeated)
 
 
 below = check(_below)
@@ -105,7 +105,7 @@ def disjoint(src: jax.Array, dst: jax.Array) -> None:
     ids, is_dst = jax.lax.sort((ids, jnp.arange(len(ids)) >= len(src)), num_keys=1)
     shared = jnp.where((ids[1:] == ids[:-1]) & (is_dst[1:] != is_dst[:-1]), ids[1:], -1).max()
     message = "jaxkv: disjoint=True, but {} is both a source and a destination"
-    _report(shared >= 0, message, shared)
+    report(shared >= 0, message, shared)
 
 
 @check
@@ -117,7 +117,7 @@ def equal_scales(source: list[Any], target: list[Any], *, spans: tuple[Any, Any]
     """
     (a, in_source), (b, in_target) = map(_picked_scales, (source, target), spans)
     message = "jaxkv: the static scales of source and target differ; use allocate_like or convert"
-    _report(in_source & in_target & (a != b).any(), message)
+    report(in_source & in_target & (a != b).any(), message)
 
 
 def _picked_scales(candidates: list[Any], spans: tuple[Any, ...]) -> tuple[Any, Any]:

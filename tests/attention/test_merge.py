@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from attention_helpers import assert_close, make_batch
+from jax.experimental import checkify
 from reference import BF16, F16, F32
 
 import jaxkv
@@ -22,6 +23,7 @@ def part(output, lse, dtype=F32):
         ([(2, 0), (6, np.log(3))], (5, np.log(4))),
         ([(0, 3e38), (6, 10)], (0, 3e38)),
         ([(np.inf, -np.inf)], (0, -np.inf)),
+        ([(0, np.inf), (6, 10)], (0, np.inf)),
         ([(7, 2)], (7, 2)),
     ],
     ids=str,
@@ -30,6 +32,19 @@ def test_worked_values(parts, expected):
     for merge in (jaxkv.merge_attention, jax.jit(jaxkv.merge_attention)):
         for actual, wanted in zip(merge(*(part(*x) for x in parts)), part(*expected), strict=True):
             np.testing.assert_allclose(actual, wanted, rtol=1e-6, strict=True)
+
+
+def test_padding_makes_no_nan_in_passing():
+    merge = checkify.checkify(jaxkv.merge_attention, errors=checkify.float_checks)
+    error, (output, _) = merge(part(0, -np.inf), part(0, -np.inf))
+    assert error.get() is None and not output.any()
+
+
+def test_the_gradient_of_equal_parts():
+    def first(lses):
+        return jaxkv.merge_attention((np.ones(1), lses[0]), (np.zeros(1), lses[1]))[0][0]
+
+    np.testing.assert_allclose(jax.grad(first)(np.zeros(2, F32)), [0.25, -0.25])
 
 
 def test_the_first_output_gives_the_dtype():

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import library_format, make
+from jax.experimental import checkify
 from reference import BF16, F32, Spec
 
 import jaxkv
@@ -32,6 +33,10 @@ READS = {
     "load": lambda a, b, ids, n: jaxkv.load(a, ids, layer=n),
     "load_raw": lambda a, b, ids, n: jaxkv.load_raw(a, ids, layer=n),
     "attend": lambda a, b, ids, n: jaxkv.attend(ROWS[:, None], a, ids[:, None], ids, layer=n),
+    "flat attend": lambda a, b, ids, n: jaxkv.attend(
+        ROWS, a, ids[None], ids[:1], query_starts=ids, layer=n
+    ),
+    "ragged_tokens": lambda a, b, ids, n: jaxkv.ragged_tokens(ids[None], ids[:1], ids, 4, 2),
     "reset": lambda a, b, ids, n: sparse.reset(hot(ids), ids, ids),
     "newest_slots": lambda a, b, ids, n: sparse.newest_slots(hot(ids), ids, requests=ids),
     "resolve": lambda a, b, ids, n: sparse.resolve(hot(ids), *selection(ids), requests=ids),
@@ -79,6 +84,19 @@ def assert_empty(rng, call, cache_axis, sizes, transform):
 @pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
 def test_every_call(rng, name, cache_axis, transform):
     assert_empty(rng, (READS | WRITES)[name], cache_axis, (0,), transform)
+
+
+@pytest.mark.parametrize("name", READS)
+def test_checkify_reports_nothing(rng, name):
+    def checked(function):
+        def call(*arguments):
+            error, result = checkify.checkify(function)(*arguments)
+            assert error.get() is None
+            return result
+
+        return call
+
+    assert_empty(rng, READS[name], None, (0,), checked)
 
 
 @pytest.mark.parametrize(("name", "cache_axis"), [("load", None), ("attend", None), ("store", 0)])
