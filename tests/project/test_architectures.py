@@ -72,7 +72,7 @@ def test_each_spelling(configure, monkeypatch, given, detected, expected):
     names = expected.replace(";", " ")
     build = types.SimpleNamespace(architectures=names, require_driver=lambda: None)
     monkeypatch.setattr(native, "_cuda", build)
-    native.require_cuda([card("9.0")])
+    native.require_cuda([card(f"{expected[0]}.{expected[1]}")])
     with pytest.raises(RuntimeError, match=r"has compute capability 7\.5"):
         native.require_cuda([card("7.5")])
 
