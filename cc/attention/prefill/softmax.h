@@ -133,11 +133,14 @@ struct Softmax {
     }
   }
 
-  // Whether `weigh` changed a unit of any row. A total is never negative, but with that test the
-  // compiler must finish the whole softmax before it branches on this.
+  // Always false, but the compiler must finish all of `weigh` before it can branch on this.
+  __device__ __forceinline__ bool has_negative_total() const {
+    return __any_sync(kWholeWarp, sums[0].total + sums[1].total < 0);
+  }
+
+  // Whether `weigh` changed a unit of any row.
   __device__ __forceinline__ bool changed_units() const {
-    return __any_sync(kWholeWarp,
-                      (decays[0] != 1) | (decays[1] != 1) | (sums[0].total + sums[1].total < 0));
+    return __any_sync(kWholeWarp, (decays[0] != 1) | (decays[1] != 1));
   }
 
   // Brings the weighted values of earlier tiles to the new units.

@@ -79,12 +79,11 @@ class Consumer {
     start_scores(await_keys());
     start_sums(await_values());
     weigh<1>(step);
-    // This branch also keeps ptxas from putting the wait for the sums before the softmax.
-    if (__builtin_expect(softmax_.changed_units(), 0)) {
-      await_products<0>(sums_);
-      if (!First) softmax_.rescale(sums_);
-    }
+    // Never taken. It keeps ptxas from putting the wait for the sums before the softmax. All warps
+    // of a warpgroup must wait at one place, so the rare rescaling cannot serve as this branch.
+    if (__builtin_expect(softmax_.has_negative_total(), 0)) await_products<0>(sums_);
     finish_sums();
+    if (!First && __builtin_expect(softmax_.changed_units(), 0)) softmax_.rescale(sums_);
     end_step();
   }
 
