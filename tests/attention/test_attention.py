@@ -102,6 +102,7 @@ def test_window_never_reads_what_it_has_left(rng, kernel, T, window):
     make_batch(rng, T=T, window=window).check(kernel, window=window)
 
 
+@pytest.mark.long_context
 @each_kernel
 @pytest.mark.parametrize("T", [1, 200])
 def test_a_window_of_many_tiles(rng, kernel, T):
@@ -115,6 +116,7 @@ def test_scale_and_soft_cap(rng, kernel, format, scale, soft_cap):
     make_batch(rng, BASE.but(format=format), T=2).check(kernel, scale=scale, soft_cap=soft_cap)
 
 
+@pytest.mark.long_context
 @each_kernel
 @pytest.mark.parametrize("format", ["f16", "e4m3/token"])
 def test_logits_that_rise_or_fall_along_the_sequence(rng, kernel, format):
@@ -149,6 +151,7 @@ def test_magnitudes_outside_float16(rng, kernel, code, gain):
     batch.check(kernel, scale=0.2 / gain)
 
 
+@pytest.mark.long_context
 @each_kernel
 @pytest.mark.parametrize(
     "lengths",
@@ -161,6 +164,7 @@ def test_any_split_of_the_work_is_right_and_repeatable(rng, kernel, format, grou
     assert_bytes(batch.check(kernel), batch.run(kernel, return_lse=True))
 
 
+@pytest.mark.long_context
 @each_prefill_kernel
 @pytest.mark.parametrize("T", [40, 300])
 def test_a_chunk_on_a_long_context_is_split(rng, kernel, T):
@@ -216,6 +220,7 @@ def test_blocks_past_4_gib(rng):
         assert_close(jitted(kernel)(query, cache, tables, lengths), batch.expected())
 
 
+@pytest.mark.long_context
 @each_kernel
 @pytest.mark.parametrize("format", ["bf16", "f16", "e4m3/token", "int8/head"])
 def test_errors_are_within_twice_those_of_plain_bfloat16_attention(rng, kernel, format):

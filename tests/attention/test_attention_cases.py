@@ -39,6 +39,7 @@ def test_empty_rows_and_padding(kernel):
     np.testing.assert_allclose(lse.ravel(), [np.log(2), 0, -np.inf, -np.inf], atol=1e-6)
 
 
+@pytest.mark.long_context
 @each_kernel
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("sequences", [1, 64])

@@ -19,6 +19,7 @@ def view(batch, rows, T, width=None):
     return Batch(np.concatenate(query), batch.twin, tables, lengths, np.cumsum([0, *T]))
 
 
+@pytest.mark.long_context
 @each_prefill_kernel
 @pytest.mark.parametrize(
     ("format", "dtype", "options"),
@@ -54,6 +55,7 @@ def test_one_token_in_any_company(rng, kernel, format, dtype, options):
     assert_bytes([x[0] for x in last_token(rectangular)], list(expected))
 
 
+@pytest.mark.long_context
 @each_prefill_kernel
 @pytest.mark.parametrize("format", ["bf16", "int8/token"])
 @pytest.mark.parametrize("window", [None, 90, 2500])
