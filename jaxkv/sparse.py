@@ -10,6 +10,7 @@ newest token. A decode step is:
 The caller also keeps every token but the newest in the host cache.
 """
 
+from jaxkv._attention.sparse import attend
 from jaxkv._sparse.hot import HotBuffer
 from jaxkv._sparse.requests import hot_buffer, newest_slots, reset
 from jaxkv._sparse.swap import Resolved, SwappedIn, resolve, swap_in
@@ -18,6 +19,7 @@ __all__ = [
     "HotBuffer",
     "Resolved",
     "SwappedIn",
+    "attend",
     "hot_buffer",
     "newest_slots",
     "reset",

@@ -1,7 +1,7 @@
 // Reads the plan of jaxkv/_attention/plan.py.
 #include <algorithm>
 
-#include "attention/params.h"
+#include "attention/floats.h"
 #include "xla/targets.h"
 
 namespace jaxkv {
@@ -12,26 +12,33 @@ T* optional_array(Plan& plan, Plan::Name name, int64_t rows, int64_t columns = 1
   return plan.has(name) ? plan.array<T>(name, rows, columns) : nullptr;
 }
 
-void read_cache(Plan& plan, AttentionParams& a) {
-  a.key = plan.kv_view("key");
+void read_value(Plan& plan, AttentionParams& a) {
   a.value = plan.kv_view("value");
   const View &k = a.key.codes, &v = a.value.codes;
   require(a.key.code == a.value.code && a.key.scale == a.value.scale && k.layers == v.layers &&
-              k.heads == v.heads && k.slot.size == v.slot.size && k.heads > 0 && k.layers > 0,
+              k.heads == v.heads && k.slot.size == v.slot.size,
           "K and V differ");
-  for (const KvView* kv : {&a.key, &a.value}) {
-    require(bits_of(kv->code) >= 8 && kv->coded == kv->width && kv->group.value == kv->width &&
-                kv->scale != Scale::kExponent,
-            "attention cannot read such rows");
-  }
+  require(!a.key.is_packed() && !a.value.is_packed(), "attention cannot read such rows");
   const Digits<3>&k_scales = a.key.scales.slot, &v_scales = a.value.scales.slot;
   require(k_scales.rank == v_scales.rank &&
               std::equal(k_scales.step, k_scales.step + 3, v_scales.step) &&
-              k_scales.place[0].value == v_scales.place[0].value &&
-              (a.key.scale == Scale::kNone || bits_of(a.key.code) == 8),
+              k_scales.place[0].value == v_scales.place[0].value,
           "attention cannot read such scales");
-  a.block_size = Divisor(plan.integer("block_size", 1));
-  a.num_blocks = k.slot.size / a.block_size;
+}
+
+void read_cache(Plan& plan, AttentionParams& a) {
+  const KvView& key = a.value = a.key = plan.kv_view("key");
+  require(key.codes.heads > 0 && key.codes.layers > 0, "the cache is empty");
+  require(key.scale == Scale::kNone || bits_of(key.code) <= 8, "attention cannot read such scales");
+  require(!key.is_packed() || (key.width | key.coded | key.group.value) % kRun == 0,
+          "attention cannot read such rows");
+  a.latent = !plan.has("value");
+  if (!a.latent) read_value(plan, a);
+  a.value.width = plan.integer("value_dim", a.latent ? 1 : a.value.width, a.value.width);
+
+  a.page_size = Divisor(plan.integer("block_size", 1));
+  a.block_size = a.lengths ? a.page_size : Divisor(1);
+  a.num_blocks = key.codes.slot.size / a.block_size;
 }
 
 void read_scratch(Plan& plan, AttentionParams& a) {
@@ -54,8 +61,9 @@ void read_scratch(Plan& plan, AttentionParams& a) {
 AttentionParams read_attention(Plan& plan) {
   AttentionParams a{};
   a.kernel = plan.choice<Kernel>("kernel");
-  read_cache(plan, a);
   a.batch = plan.integer("batch", 1, 1 << 25);
+  a.lengths = optional_array<int32_t>(plan, "lengths", a.batch);
+  read_cache(plan, a);
   a.num_tokens = plan.integer("num_tokens", 1, (1 << 30) / a.heads());
   a.tokens = a.num_tokens / a.batch;
   a.decode_tokens = plan.integer("decode_tokens", 0, 8);
@@ -75,7 +83,6 @@ AttentionParams read_attention(Plan& plan) {
   a.windows = plan.indices("windows", a.batch);
   a.scales = plan.indices("scales", a.batch);
   a.tables = plan.array<int32_t>("tables", a.batch, a.table_width);
-  a.lengths = plan.array<int32_t>("lengths", a.batch);
   a.starts = optional_array<int32_t>(plan, "starts", a.batch + 1);
   a.masks = optional_array<uint32_t>(plan, "masks", a.num_tokens, kMaskWords);
   a.sinks = optional_array<float>(plan, "sinks", a.query_heads());

@@ -31,6 +31,8 @@ void attend(const AttentionParams& planned, Stream stream) {
       [[fallthrough]];
     case Kernel::kPrefillSm80:
       return attend_sm80(a, stream);
+    case Kernel::kLatent:
+    case Kernel::kLatentSm80:
     case Kernel::kGeneric:
       return attend_generic(a, stream);
   }

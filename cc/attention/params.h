@@ -2,6 +2,8 @@
 //
 // A query row is one head of one token. The rows that read one head of the cache are packed: the
 // group's heads for the first token, then for the second, and so on.
+//
+// In sparse attention each token is a sequence, whose table lists blocks of one slot.
 #pragma once
 
 #include "core/format.h"
@@ -9,7 +11,7 @@
 namespace jaxkv {
 
 // jaxkv/_attention/kernels.py says which calls each one serves.
-enum class Kernel { kDecode, kPrefill, kPrefillSm80, kGeneric };
+enum class Kernel { kDecode, kPrefill, kPrefillSm80, kLatent, kLatentSm80, kGeneric };
 
 inline const char* name_of(Kernel kernel) {
   switch (kernel) {
@@ -19,6 +21,10 @@ inline const char* name_of(Kernel kernel) {
       return "prefill";
     case Kernel::kPrefillSm80:
       return "prefill_sm80";
+    case Kernel::kLatent:
+      return "latent";
+    case Kernel::kLatentSm80:
+      return "latent_sm80";
     case Kernel::kGeneric:
       return "generic";
   }
@@ -47,16 +53,18 @@ struct AttentionParams {
   uint32_t tokens;         // of each sequence, without `starts`
   uint32_t decode_tokens;  // the decode kernel takes the sequences that have from 1 to this many
   Divisor group;           // query heads for each head of the cache
-  Divisor block_size;
+  Divisor block_size;      // slots that an entry of a table names
+  Divisor page_size;       // the cache's own block size
   uint32_t num_blocks, table_width;
   uint32_t window, mask_width;
   float scale, soft_cap;  // a cap of 0 is none
   bool batch_invariant;
-  Code type;  // of the query and the output
+  Code type;    // of the query and the output
+  bool latent;  // V is the start of K
   KvView key, value;
   Indices layers, windows, scales;  // the last two replace `window` and `scale`
   const int32_t* tables;            // [batch, table_width]
-  const int32_t* lengths;           // [batch]
+  const int32_t* lengths;           // [batch], or null if every table is full
   const int32_t* starts;            // [batch + 1], or null
   const uint32_t* masks;            // [num_tokens, kMaskWords] bits, or null
   const float* sinks;               // [query_heads], or null
@@ -70,10 +78,15 @@ struct AttentionParams {
   float* carries;          // [carry_rows, partial_width], for a thread block's unfinished rows
   float* decode_partials;  // [decode_rows, partial_width]
   uint32_t partial_rows, carry_rows, decode_rows;
+  uint32_t
+      even_splits;  // of every sequence, if the launch has chosen them and there is no schedule
 
   JAXKV_INLINE uint32_t heads() const { return key.codes.heads; }
   JAXKV_INLINE uint32_t query_heads() const { return heads() * group.value; }
   JAXKV_INLINE uint32_t capacity() const { return table_width * block_size.value; }
+  JAXKV_INLINE uint32_t length(uint32_t b) const {
+    return lengths ? greatest(lengths[b], 0) : capacity();
+  }
   // Whether all of a head's keys share a scale, or have none.
   JAXKV_INLINE bool one_key_scale() const { return !key.computed; }
   // Weighted values, in whole words of 16 bytes, then one word of `SoftmaxSum` and bookkeeping.
@@ -91,7 +104,7 @@ struct AttentionParams {
 
   // Its query tokens are in range only if it is `in_order`.
   JAXKV_INLINE Sequence sequence(uint32_t b) const {
-    const uint32_t length = greatest(lengths[b], 0), layer = layers.at(b, 0);
+    const uint32_t length = this->length(b), layer = layers.at(b, 0);
     const uint32_t first = start_of(b), count = start_of(b + 1) - first;
     const bool exists = layer < key.codes.layers;
     return {b,

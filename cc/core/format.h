@@ -68,6 +68,11 @@ struct KvView {
   Divisor group;      // values that share a scale
   Recipe recipe;
 
+  // Whether a row is more than whole bytes of codes with at most one float32 scale.
+  JAXKV_INLINE bool is_packed() const {
+    return code == Code::kE2M1 || scale == Scale::kExponent || coded < width || group.value < width;
+  }
+
   JAXKV_INLINE float load_scale(uint32_t layer, uint32_t slot, uint32_t head, uint32_t g) const {
     if (scale == Scale::kNone || g >= scales.column.size) return 1;
     const char* address = scales.row(layer, slot, head) + g * scales.column.step[0];

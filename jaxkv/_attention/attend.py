@@ -1,6 +1,5 @@
 """`attend`, and the checks of its arguments."""
 
-import math
 from typing import Any
 
 import jax
@@ -8,17 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkv._attention import kernels, plan, ragged
+from jaxkv._attention import plan, ragged, shared
 from jaxkv._cache import arguments
 from jaxkv._cache.arguments import MAX_INDEX, Indices, Layer
 from jaxkv._cache.cache import Cache, expect_cache
-from jaxkv._cache.format import PLAIN_FLOATS, VALUES
 from jaxkv._xla import checks
-from jaxkv._xla.primitive import Operation
-from jaxkv._xla.sharding import ByHead, replicated
-
-# `vmap` can make one call of many only if every operand has a row for each sequence.
-_attend_by_sequence, _attend = Operation(plan.attend, by_row=True), Operation(plan.attend)
+from jaxkv._xla.sharding import replicated
 
 
 def attend(
@@ -34,6 +28,7 @@ def attend(
     query_starts: Indices | None = None,
     sinks: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    value_dim: int | None = None,
     return_lse: bool = False,
     batch_invariant: bool = False,
 ) -> Any:
@@ -56,6 +51,8 @@ def attend(
         sinks: `[Hq]`: one more logit in each head's softmax, with no value.
         mask: Booleans `query.shape[:-2] + (W,)`, W up to 128. Column j says whether a token sees
             its sequence's j-th query token, in place of the causal rule.
+        value_dim: For a cache without V, as in MLA: V is the first `value_dim` values of each
+            row. Such a cache needs it, and `scale` too.
         return_lse: Also returns the logarithm of each softmax's denominator, as float32
             `query.shape[:-1]`.
         batch_invariant: A token's result then has the same bytes in any batch and any chunk.
@@ -65,7 +62,6 @@ def attend(
         nothing to attend to gets zeros.
     """
     spec = expect_cache("cache", cache).spec
-    _check_cache(cache)
     query = _query(query, cache, flat=query_starts is not None)
     tables, lengths, starts = ragged.batch(block_tables, lengths, query_starts, len(query))
     if starts is None and len(tables) != len(query):
@@ -73,55 +69,28 @@ def attend(
             f"block_tables must be [{len(query)}, M], a row for each sequence of query, got shape "
             f"{tables.shape}; pad short rows with -1"
         )
-    index = arguments.layer(layer, spec.num_layers)
-    scale, scales = _scale(spec.head_dim**-0.5 if scale is None else scale)
-    window, windows = _window(MAX_INDEX if window is None else window)
-    mask_width, masks = (0, None) if mask is None else _mask(mask, query)
-    sinks = None if sinks is None else _sinks(sinks, query)
-    options = plan.Options(
-        scale=scale,
-        window=window,
-        soft_cap=0.0 if soft_cap is None else _soft_cap(soft_cap),
-        mask_width=mask_width,
-        batch_invariant=_flag("batch_invariant", batch_invariant),
-        return_lse=_flag("return_lse", return_lse),
-        first_kernel=kernels.first_choice.get(),
-    )
-    if not (query.size and lengths.size):
-        output = jnp.zeros_like(query, shape=(*query.shape[:-1], spec._widths[1]))
-        lse = jnp.full_like(query, -jnp.inf, jnp.float32)[..., 0]
-        return (output, lse) if return_lse else output
     checks.below(tables, name="block_tables", limit=cache.num_blocks)
     checks.below(lengths, name="lengths", limit=tables.shape[1] * spec.block_size + 1)
-    checks.below(index, name="layer", limit=spec.num_layers)
-    if not tables.size:
-        tables = jnp.full_like(lengths, -1)[:, None]
-
-    operands = plan.Operands(
-        ByHead(query), tables, lengths, index, starts, masks, ByHead(sinks), scales, windows
+    return shared.run(
+        query,
+        cache,
+        tables,
+        layer=layer,
+        scale=scale,
+        soft_cap=soft_cap,
+        sinks=sinks,
+        value_dim=value_dim,
+        return_lse=return_lse,
+        batch_invariant=batch_invariant,
+        lengths=lengths,
+        starts=starts,
+        window=_window(MAX_INDEX if window is None else window),
+        mask=(0, None) if mask is None else _mask(mask, query),
     )
-    call = _attend_by_sequence if starts is None and sinks is None else _attend
-    output, lse = call(cache, operands, options=options)
-    return (output, lse[..., 0]) if return_lse else output
-
-
-def _check_cache(cache: Cache) -> None:
-    spec = cache.spec
-    if len(spec._widths) < 2:
-        raise ValueError(
-            "cache has no V, which attend needs; use jaxkv.load and your own attention"
-        )
-    if spec._plain and spec._dtype not in PLAIN_FLOATS:
-        raise TypeError(
-            f"cache must hold float32, bfloat16, float16, FP8 or a Scaled format, got "
-            f"{spec._dtype}; use jaxkv.load and your own attention"
-        )
 
 
 def _query(given: Any, cache: Cache, flat: bool) -> jax.Array:
-    query, heads, width = jnp.asarray(given), cache.spec.num_heads, cache.spec.head_dim
-    if query.dtype not in VALUES:
-        raise TypeError(f"query must be float32, bfloat16 or float16, got {query.dtype}; cast it")
+    query, heads, width = shared.as_query(given), cache.spec.num_heads, cache.spec.head_dim
     if query.ndim != 4 - flat or query.shape[-2] % heads or query.shape[-1] != width:
         fixes = {
             (3, False): "use query[:, None] for one token each, or pass query_starts",
@@ -135,15 +104,6 @@ def _query(given: Any, cache: Cache, flat: bool) -> jax.Array:
     return query
 
 
-def _scale(value: Any) -> tuple[float, jax.Array | None]:
-    """The static value, and the traced one that replaces it."""
-    if not isinstance(value, jax.Array):
-        return _number("scale", value), None
-    if value.shape or jnp.iscomplexobj(value):
-        raise TypeError(f"scale must be one real number, got {value.dtype}{list(value.shape)}")
-    return 1.0, value.astype(jnp.float32)
-
-
 def _window(value: Any) -> tuple[int, jax.Array | None]:
     """The static value, and the traced one that replaces it."""
     if not isinstance(value, jax.Array):
@@ -152,25 +112,6 @@ def _window(value: Any) -> tuple[int, jax.Array | None]:
     if value.shape:
         raise TypeError(f"window must be one integer, got an array of shape {value.shape}")
     return MAX_INDEX, arguments.indices("window", value)
-
-
-def _soft_cap(value: Any) -> float:
-    if not (cap := _number("soft_cap", value)) >= 2**-126:
-        raise ValueError(f"soft_cap must be positive, got {value}; pass None for no cap")
-    return cap
-
-
-def _sinks(given: ArrayLike, query: jax.Array) -> jax.Array:
-    """As float32 `[Hq, 1]`."""
-    sinks = jnp.asarray(given)
-    if sinks.dtype == bool or jnp.iscomplexobj(sinks):
-        raise TypeError(f"sinks must be floats, got {sinks.dtype}; cast them")
-    if sinks.shape != query.shape[-2:-1]:
-        raise ValueError(
-            f"sinks must be [{query.shape[-2]}], one logit for each query head, got shape "
-            f"{sinks.shape}; pass this layer's, flattened"
-        )
-    return sinks.astype(jnp.float32)[:, None]
 
 
 def _mask(given: ArrayLike, query: jax.Array) -> tuple[int, jax.Array]:
@@ -190,21 +131,3 @@ def _mask(given: ArrayLike, query: jax.Array) -> tuple[int, jax.Array]:
     words = jnp.pad(replicated(mask), padding).reshape(*mask.shape[:-1], 4, 32)
     bits = jnp.broadcast_to(1 << np.arange(32, dtype=np.uint32), words.shape)
     return width, jnp.where(words, bits, 0).sum(-1, dtype=jnp.uint32)
-
-
-def _number(name: str, value: Any) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"{name} must be a Python number, got {value!r}; close over it, or mark it static"
-        ) from None
-    if not math.fabs(number) < 2**127:
-        raise ValueError(f"{name} must be finite in float32, got {number}; None gives the default")
-    return number
-
-
-def _flag(name: str, value: Any) -> bool:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{name} must be a Python bool; close over it, or mark it static")
-    return bool(value)

@@ -18,7 +18,8 @@ class Request(NamedTuple):
     tokens: int | None  # of each sequence; None in a flat batch
     masked: bool
     batch_invariant: bool
-    views: list[KvView]
+    views: list[KvView]  # of K and any V
+    value_dim: int
 
 
 class Need(NamedTuple):
@@ -34,20 +35,44 @@ def _alignment(kv: KvView) -> int:
     return alignment(kv.codes.address.base, kv.codes.layer, kv.codes.head, *kv.codes.slot)
 
 
-_TENSOR_CORES = (
-    Need("a `query` in bfloat16 or float16", lambda x: x.dtype.itemsize == 2),
+_CONTIGUOUS = (
     _of_rows("a cache whose `format` is not float32", lambda x: x.code.itemsize < 4),
+    _of_rows(
+        "a `layout` other than the x-packed ones",
+        lambda x: [digit.stride for digit in x.codes.column] == [x.code.itemsize],
+    ),
+)
+_WITH_V = (
+    Need("a cache with V", lambda x: len(x.views) == 2),
+    Need("a `query` in bfloat16 or float16", lambda x: x.dtype.itemsize == 2),
+    *_CONTIGUOUS,
     _of_rows(
         "a `head_dim` and a `value_dim` that are multiples of 8, up to 256",
         lambda x: x.width % 8 == 0 and x.width <= 256,
     ),
     _of_rows(
-        "a `layout` other than the x-packed ones",
-        lambda x: x.codes.column == ((x.width, x.code.itemsize),),
-    ),
-    _of_rows(
         "padded `arrays` whose pages are a multiple of 8 elements",
         lambda x: _alignment(x) >= 8 * x.code.itemsize,
+    ),
+)
+_LATENT = (
+    Need("a cache without V", lambda x: len(x.views) == 1),
+    Need(
+        "a `query` in bfloat16, or in float16 if the cache is",
+        lambda x: x.dtype.name == ("float16" if x.views[0].code == np.float16 else "bfloat16"),
+    ),
+    *_CONTIGUOUS,
+    _of_rows(
+        "rows whose `width` is a multiple of 64, up to 640",
+        lambda x: x.width % 64 == 0 and x.width <= 640,
+    ),
+    Need(
+        "a `value_dim` that is a multiple of 8, up to 512",
+        lambda x: x.value_dim % 8 == 0 and x.value_dim <= 512,
+    ),
+    _of_rows(
+        "a `block_size` and padding that make pages of whole 16-byte words",
+        lambda x: _alignment(x) == 16,
     ),
 )
 _DECODE = (
@@ -60,9 +85,11 @@ _DECODE = (
 )
 
 KERNELS: dict[str, tuple[Need, ...]] = {
-    "decode": _TENSOR_CORES + _DECODE,
-    "prefill": _TENSOR_CORES,
-    "prefill_sm80": _TENSOR_CORES,  # what "prefill" runs on any GPU but Hopper
+    "decode": _WITH_V + _DECODE,
+    "prefill": _WITH_V,
+    "prefill_sm80": _WITH_V,  # what "prefill" runs on any GPU but Hopper
+    "latent": _LATENT,
+    "latent_sm80": _LATENT,  # likewise
     "generic": (),
 }
 """`Kernel` in cc/attention/params.h. The first whose needs are met serves a call."""
@@ -87,10 +114,10 @@ def choose(request: Request, first: str) -> str:
 
 def why_slow(request: Request) -> str | None:
     """The warning for a call that only the generic kernel serves."""
-    if not (unmet := _unmet(_TENSOR_CORES, request)):
+    if not (unmet := _unmet(_WITH_V if len(request.views) == 2 else _LATENT, request)):
         return None
     return (
-        "jaxkv.attend has no tensor-core kernel for this call, so it runs several times slower. "
+        "jaxkv has no tensor-core kernel for this attention, so it runs several times slower. "
         f"Those kernels need {', and '.join(unmet)}"
     )
 

@@ -24,7 +24,7 @@ class Operands(NamedTuple):
 
     query: Any
     tables: Any
-    lengths: Any
+    lengths: Any  # None if the tables list slots, all of which a sequence has
     layers: Any
     starts: Any
     masks: Any
@@ -38,6 +38,7 @@ class Options(NamedTuple):
     window: int
     soft_cap: float  # 0 for none
     mask_width: int
+    value_dim: int
     batch_invariant: bool
     return_lse: bool
     first_kernel: str
@@ -48,7 +49,8 @@ class Attention(NamedTuple):
 
     kernel: str
     key: KvView
-    value: KvView
+    value: KvView | None
+    value_dim: int
     block_size: int
     batch: int
     num_tokens: int
@@ -63,7 +65,7 @@ class Attention(NamedTuple):
     dtype: np.dtype
     query: Buffer
     tables: Buffer
-    lengths: Buffer
+    lengths: Buffer | None
     layers: Buffer | None
     starts: Buffer | None
     masks: Buffer | None
@@ -84,22 +86,26 @@ class Attention(NamedTuple):
 def attend(cache: Cache, operands: Operands, *, options: Options) -> Call:
     spec, query, (batch, table_width) = cache.spec, operands.query, operands.tables.shape
     num_tokens, group = math.prod(query.shape[:-2]), query.shape[-2] // spec.num_heads
-    capacity, rows = table_width * spec.block_size, num_tokens * query.shape[-2]
+    capacity = table_width * (spec.block_size if operands.lengths else 1)
+    rows = num_tokens * query.shape[-2]
     if capacity >= 2**30 or batch * (capacity + 512) >= 2**34:
         raise ValueError(
-            f"block_tables has room for {batch} sequences of {capacity} tokens, but must stay "
-            "below 2**30 tokens in a row and 2**34 in all; narrow it, or split the batch"
+            f"{'block_tables' if operands.lengths else 'slots'} has room for {batch} rows of "
+            f"{capacity} tokens, but must stay below 2**30 tokens in a row and 2**34 in all; "
+            "narrow it, or split the batch"
         )
     if rows > 2**30:
         raise ValueError(f"query may have 2**30 tokens times heads, got {rows}; split the batch")
 
     views, tokens = kv_views(cache), None if operands.starts else query.shape[1]
     masked = operands.masks is not None
-    request = kernels.Request(query.dtype, tokens, masked, options.batch_invariant, views)
+    request = kernels.Request(
+        query.dtype, tokens, masked, options.batch_invariant, views, options.value_dim
+    )
     kernel = kernels.choose(request, options.first_kernel)
 
     # Kernels split the work no further than scratch allows. These sizes serve the largest GPUs.
-    width = -(-views[1].width // 4) * 4 + 4
+    width = -(-options.value_dim // 4) * 4 + 4
     most_rows = max(_SCRATCH_BYTES // 4 // width, 128)
     decode_tokens = decode_rows = partial_rows = 0
     if kernel == "decode":  # In a flat batch, it takes the sequences that fill at most 8 rows.
@@ -117,12 +123,13 @@ def attend(cache: Cache, operands: Operands, *, options: Options) -> Call:
     def floats(*shape: int, by_head: bool = False) -> Buffer:
         return Buffer(shape, np.dtype(np.float32), by_head=by_head)
 
-    output = Buffer((*query.shape[:-1], views[1].width), query.dtype, by_head=True)
+    output = Buffer((*query.shape[:-1], options.value_dim), query.dtype, by_head=True)
     lse = floats(*query.shape[:-1], 1, by_head=True) if options.return_lse else None
     plan = Attention(
         kernel=kernel,
         key=views[0],
-        value=views[1],
+        value=views[1] if len(views) > 1 else None,
+        value_dim=options.value_dim,
         block_size=spec.block_size,
         batch=batch,
         num_tokens=num_tokens,

@@ -1,5 +1,6 @@
 """Storing and loading tokens' values, with any cast or quantization in the same pass."""
 
+import math
 from typing import Any
 
 import jax
@@ -18,22 +19,23 @@ from jaxkv._xla.sharding import ByHead
 
 
 def slots_for(block_tables: Indices, positions: Indices, block_size: int) -> jax.Array:
-    """The int32 slots `[B, T]` of `positions` `[B, T]` in sequences with `block_tables` `[B, M]`.
+    """The int32 slots of `positions` `[B, ...]` in sequences with `block_tables` `[B, M]`.
 
     A slot is -1 where the position is negative or past the table, or the block id is negative.
     """
     block_size = arguments.count("block_size", block_size)
     tables = arguments.indices("block_tables", block_tables)
     positions = arguments.indices("positions", positions)
-    if tables.ndim != 2 or positions.ndim != 2 or len(tables) != len(positions):
+    if tables.ndim != 2 or positions.shape[:1] != tables.shape[:1]:
         raise ValueError(
-            f"block_tables and positions must be [B, M] and [B, T], got {tables.shape} and "
-            f"{positions.shape}; for one token each, pass positions[:, None]"
+            f"block_tables and positions must be [B, M] and [B, ...], got {tables.shape} and "
+            f"{positions.shape}; for a flat batch, pass block_tables[rows]"
         )
     if not tables.shape[1]:
         return jnp.full_like(positions, -1)
     entries, offsets = jnp.divmod(positions, block_size)
-    blocks = jnp.take_along_axis(tables, entries.clip(0, tables.shape[1] - 1), 1, mode="clip")
+    by_row = entries.clip(0, tables.shape[1] - 1).reshape(len(tables), math.prod(entries.shape[1:]))
+    blocks = jnp.take_along_axis(tables, by_row, 1, mode="clip").reshape(entries.shape)
     inside = (positions >= 0) & (positions < MAX_INDEX) & (entries < tables.shape[1])
     valid = inside & (blocks >= 0) & (blocks < MAX_INDEX // block_size)
     return jnp.where(valid, blocks * block_size + offsets, -1)

@@ -23,9 +23,15 @@ Function = Callable[..., Sequence[jax.Array]]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ByHead:
-    """Marks a pytree of arrays `[..., H, n]`, where H is a multiple of the cache's heads."""
+    """Marks a pytree of arrays `[..., H, n]`, where H is a multiple of the cache's heads.
+
+    Attributes:
+        leads: If the cache has one head, every device holds it, and this array's own sharding
+            says how the call is split.
+    """
 
     arrays: Any
+    leads: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def unwrap(tree: Any) -> Any:
@@ -41,10 +47,16 @@ def by_head_in(tree: Any) -> list[Any]:
     return jax.tree.leaves(_nodes(tree, ByHead))
 
 
-def replicated(x: jax.Array) -> jax.Array:
-    """`x` with no Explicit mesh axis splitting it, as sorting, slicing and indexing require."""
+def replicated(x: jax.Array, axes: int | None = None) -> jax.Array:
+    """`x` with no Explicit mesh axis splitting it, as sorting, slicing and indexing require.
+
+    Args:
+        axes: Only so many leading axes become whole.
+    """
     sharding = jax.typeof(x).sharding
-    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+    whole = tuple(sharding.spec)[:axes]
+    spec = jax.P(*(None for _ in whole), *tuple(sharding.spec)[len(whole) :])
+    return jax.sharding.reshard(x, sharding.update(spec=spec)) if any(whole) else x
 
 
 def mesh_of(avals: Sequence[Any]) -> Any:
@@ -105,6 +117,12 @@ class _HeadAxes:
         self.operands, self.results = jax.tree.leaves(operands), results
         dense = by_head_in(operands) + [x for x in results if x.by_head]
         self.axes: dict[Buffer, int | None] = {x: len(x.shape) - 2 for x in dense}
+        self.leader: Buffer | None = None
+        if all(cache.spec.num_heads == 1 for cache in self.caches):
+            self.leader = next((x.arrays for x in _nodes(operands, ByHead) if x.leads), None)
+        if self.leader:
+            self.count = self.leader.shape[-2]
+            return
         for cache in self.caches:
             positions = (leaf.position("H") for leaf in cache._structure.leaves)
             self.axes |= zip(jax.tree.leaves(cache), positions)
@@ -127,6 +145,8 @@ class _HeadAxes:
                     f"be split alike, by heads alone; got {shown}"
                 )
         axis = found.pop() if found else None
+        if self.leader:
+            axis = dict(enumerate(specs[self.leader])).get(len(self.leader.shape) - 2)
 
         def spec(x: Buffer) -> PartitionSpec:
             return PartitionSpec(

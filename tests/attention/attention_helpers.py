@@ -18,7 +18,7 @@ from jaxkv._attention import kernels
 BASE = Spec("bf16", S=16, H=2, D=32)
 LENGTHS = (0, 1, 37, 64, 150)
 ON_GPU = jax.default_backend() == "gpu"
-KERNELS = list(kernels.KERNELS) if ON_GPU else ["decode"]
+KERNELS = [name for name in kernels.KERNELS if "latent" not in name] if ON_GPU else ["decode"]
 """Where the choice starts. The CPU back end has one set of loops for them all."""
 _STATIC = ("scale", "window", "soft_cap", "return_lse", "batch_invariant")
 

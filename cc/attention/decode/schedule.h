@@ -17,7 +17,7 @@ struct Extent {
   bool served;  // by this kernel
 
   __device__ Extent(const AttentionParams& a, uint32_t b) {
-    const uint32_t length = max(a.lengths[b], 0);
+    const uint32_t length = a.length(b);
     const uint32_t tokens = a.start_of(b + 1) - a.start_of(b);
     const uint32_t reach = max(int32_t(a.windows.at(b, a.window)), 0) + (tokens - 1);
     served = a.is_decode(tokens);

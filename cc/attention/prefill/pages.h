@@ -18,8 +18,8 @@ struct Pages {
   // None unless a row's place is a multiple of its block plus one of its token.
   static std::optional<Pages> of(const AttentionParams& a, const View& view, int64_t row_bytes) {
     const Digits<3>& slot = view.slot;
-    const int64_t size = a.block_size.value;
-    const int64_t token = size > 1 ? slot(1) : 0, block = a.num_blocks > 1 ? slot(size) : 0;
+    const int64_t size = a.page_size.value;
+    const int64_t token = size > 1 ? slot(1) : 0, block = slot.size > size ? slot(size) : 0;
     const int64_t unit = token || block ? std::gcd(token, block) : 16;
     const bool paged = slot.rank < 2 || (slot.rank == 2 && slot.place[0].value == size);
     if (!paged || unit > kMaxIndex || slot(slot.size - 1) / unit >= kNoSlot) return {};
@@ -28,7 +28,7 @@ struct Pages {
   }
 
   __device__ uint32_t row(const AttentionParams& a, uint32_t slot) const {
-    const uint32_t block = slot / a.block_size, token = slot - block * a.block_size.value;
+    const uint32_t block = slot / a.page_size, token = slot - block * a.page_size.value;
     return slot == kNoSlot ? kNoSlot : block * block_step + token * token_step;
   }
 };
