@@ -4,11 +4,11 @@
 // of 16 rows, so that one `ldmatrix` of K or V feeds four products, or one slab for heads over 128.
 // V is loaded during the product with K, and the next K during the product with V. Shared memory is
 // at most 76 KiB, so two thread blocks fit on an A100 and one on any card.
+#include "attention/epilogue.h"
 #include "attention/kernels.h"
-#include "attention/prefill/epilogue.h"
 #include "attention/prefill/loader.h"
-#include "attention/prefill/softmax.h"
 #include "attention/prefill/widen.h"
+#include "attention/softmax.h"
 
 namespace jaxkv {
 namespace {

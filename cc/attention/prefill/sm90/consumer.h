@@ -5,9 +5,9 @@
 // item's results are written in the first step of its successor.
 #pragma once
 
-#include "attention/prefill/epilogue.h"
+#include "attention/epilogue.h"
 #include "attention/prefill/sm90/pipeline.h"
-#include "attention/prefill/softmax.h"
+#include "attention/softmax.h"
 
 namespace jaxkv {
 
