@@ -5,15 +5,17 @@
 
 namespace jaxkv {
 
-// A lane's two rows. Its `values` lie as `Softmax` describes.
+// A lane's two rows, from `first_column` on. Its `values` lie as `Softmax` describes.
 template <uint32_t TileRows, uint32_t N>
 class Epilogue {
  public:
   __device__ __forceinline__ Epilogue(const AttentionParams& a, const Work& work,
-                                      uint32_t first_row, float (&values)[N])
-      : a(a), work_(work), first_row_(first_row), values_(values) {}
+                                      uint32_t first_row, uint32_t first_column, float (&values)[N])
+      : a(a), work_(work), first_row_(first_row), first_column_(first_column), values_(values) {}
 
-  __device__ __forceinline__ void write(const SoftmaxSum (&shares)[2]) {
+  // `sync` waits for all the warps that have columns of these rows.
+  template <class Sync>
+  __device__ __forceinline__ void write(const SoftmaxSum (&shares)[2], Sync sync) {
     if (uniform(first_row_ >= work_.rows)) return;
     const bool resumes = uniform(work_.resumes), is_final = uniform(work_.is_final());
     each_row([&](int r) {
@@ -21,7 +23,7 @@ class Epilogue {
       for (int d = 1; d < 4; d *= 2)
         sums_[r].total += __shfl_xor_sync(kWholeWarp, sums_[r].total, d);
     });
-    if (resumes) add_carry();
+    if (resumes) add_carry(), sync();
     is_final ? write_output() : write_partial();
   }
 
@@ -31,7 +33,12 @@ class Epilogue {
     f(0), f(1);
   }
   __device__ uint32_t row(int r) const { return first_row_ + lane() / 4 + 8 * r; }
-  __device__ uint32_t width(int r) const { return row(r) < work_.rows ? a.value.width : 0; }
+  __device__ bool has_row(int r) const { return row(r) < work_.rows; }
+  __device__ uint32_t width(int r) const {
+    return has_row(r) ? max(a.value.width, first_column_) - first_column_ : 0;
+  }
+  // Whether this lane writes what a row has only once.
+  __device__ bool leads(int r) const { return has_row(r) && first_column_ == 0 && lane() % 4 == 0; }
   __device__ float& at(int r, uint32_t column, int i) { return values_[column / 2 + 2 * r + i]; }
 
   // Calls `f` with each pair of a row of scratch, and the two values that belong there.
@@ -40,7 +47,7 @@ class Epilogue {
     const uint32_t columns = width(r);
     JAXKV_UNROLL
     for (uint32_t column = 0; column < 2 * N; column += 8) {
-      auto* pair = reinterpret_cast<float2*>(scratch + column) + lane() % 4;
+      auto* pair = reinterpret_cast<float2*>(scratch + first_column_ + column) + lane() % 4;
       f(column < columns, *pair, at(r, column, 0), at(r, column, 1));
     }
   }
@@ -49,7 +56,7 @@ class Epilogue {
     each_row([&](int r) {
       float* carry = work_.carry(a, TileRows, row(r));
       SoftmaxSum earlier =
-          width(r) ? *reinterpret_cast<SoftmaxSum*>(carry + width(r)) : SoftmaxSum{};
+          has_row(r) ? *reinterpret_cast<SoftmaxSum*>(carry + a.value.width) : SoftmaxSum{};
       const Blend blend = earlier.merge(sums_[r]);
       sums_[r] = earlier;
       each_pair(r, carry, [&](bool exists, const float2& pair, float& x, float& y) {
@@ -57,7 +64,6 @@ class Epilogue {
         x = blend(carried.x, x), y = blend(carried.y, y);
       });
     });
-    __syncwarp();
   }
 
   __device__ __forceinline__ void write_partial() {
@@ -66,7 +72,7 @@ class Epilogue {
       each_pair(r, partial, [](bool exists, float2& pair, float x, float y) {
         if (exists) pair = {x, y};
       });
-      if (width(r) && lane() % 4 == 0) work_.store_tail(a, partial, row(r), sums_[r]);
+      if (leads(r)) work_.store_tail(a, partial, row(r), sums_[r]);
     });
   }
 
@@ -78,7 +84,7 @@ class Epilogue {
     if (a.sinks || a.lse) {
       each_row([&](int r) {
         sinks[r] = a.sink(indices[r], work_.exists(a, row(r)));
-        if (a.lse && widths[r] && lane() % 4 == 0) a.lse[indices[r]] = sums_[r].lse(sinks[r]);
+        if (a.lse && leads(r)) a.lse[indices[r]] = sums_[r].lse(sinks[r]);
       });
     }
     const float normalizers[2] = {sums_[0].normalizer(sinks[0]), sums_[1].normalizer(sinks[1])};
@@ -105,8 +111,9 @@ class Epilogue {
       JAXKV_UNROLL
       for (uint32_t i = 0; i < N / 4; ++i) {
         const uint32_t column = first + i / 2 * 16;
-        char* address =
-            a.output + (uint64_t{indices[i % 2]} * a.value.width + first) * 2 + i / 2 * 32;
+        char* address = a.output +
+                        (uint64_t{indices[i % 2]} * a.value.width + first_column_ + first) * 2 +
+                        i / 2 * 32;
         if (column < widths[i % 2]) word(address, fours[i]);
       }
     };
@@ -121,17 +128,17 @@ class Epilogue {
 
   const AttentionParams& a;
   const Work& work_;
-  const uint32_t first_row_;
+  const uint32_t first_row_, first_column_;
   float (&values_)[N];
   SoftmaxSum sums_[2];
 };
 
-// For rows `first_row` on of a tile of `TileRows`.
+// For whole rows, from `first_row` on of a tile of `TileRows`.
 template <uint32_t TileRows, uint32_t N>
 __device__ __forceinline__ void write_rows(const AttentionParams& a, const Work& work,
                                            uint32_t first_row, const SoftmaxSum (&sums)[2],
                                            float (&values)[N]) {
-  Epilogue<TileRows, N>(a, work, first_row, values).write(sums);
+  Epilogue<TileRows, N>(a, work, first_row, 0, values).write(sums, [] { __syncwarp(); });
 }
 
 }  // namespace jaxkv

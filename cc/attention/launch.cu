@@ -1,5 +1,6 @@
 // Starts the kernel that the plan names, in the form that suits this GPU and these addresses.
 #include "attention/kernels.h"
+#include "attention/latent/rows.h"
 #include "attention/prefill/pages.h"
 
 namespace jaxkv {
@@ -7,7 +8,9 @@ namespace {
 
 // The plan chose from shapes. A cache that is a slice of a larger array may still be misaligned.
 bool tensor_cores_serve(const AttentionParams& a) {
-  return bits_of(a.type) == 16 && KvPages::of(a);
+  const bool latent = a.kernel == Kernel::kLatent || a.kernel == Kernel::kLatentSm80;
+  if (bits_of(a.type) != 16 || latent != a.latent) return false;
+  return latent ? LatentRows::of(a).has_value() : KvPages::of(a).has_value();
 }
 
 bool decode_serves(const AttentionParams& a) {
@@ -32,7 +35,14 @@ void attend(const AttentionParams& planned, Stream stream) {
     case Kernel::kPrefillSm80:
       return attend_sm80(a, stream);
     case Kernel::kLatent:
+#ifdef JAXKV_HOPPER
+      if (attribute(cudaDevAttrComputeCapabilityMajor) == 9 && a.type == Code::kBF16) {
+        return attend_latent_sm90(a, stream);
+      }
+#endif
+      [[fallthrough]];
     case Kernel::kLatentSm80:
+      return attend_latent_sm80(a, stream);
     case Kernel::kGeneric:
       return attend_generic(a, stream);
   }

@@ -26,7 +26,7 @@ struct Load {
       : rows(s.tokens * a.group.value), tiles((rows + t.rows - 1) / t.rows) {
     const uint32_t longest = min(s.end - begin, s.window + t.rows / a.group);
     const uint32_t shortest = min(uint32_t(max(s.prefix, 0)), longest);
-    narrow = rows <= t.rows / 2;
+    narrow = rows <= t.rows / 2 && !a.latent;  // A latent row is too long to split freely.
     steps = (longest + t.keys - 1) / t.keys;
     cost = (narrow ? steps : steps + shortest / t.keys) + 1;
   }

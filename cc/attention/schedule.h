@@ -1,4 +1,4 @@
-// Who attends to what, for the prefill and generic kernels.
+// Who attends to what, for the prefill, latent and generic kernels.
 //
 // Only the device knows the lengths. So one small kernel sorts the sequences, longest first, and
 // decides how many ways to split their keys. The attention kernel's thread blocks then draw items
@@ -8,6 +8,9 @@
 // rows that memory sets their time, and wide ones are bound by arithmetic. Some thread blocks start
 // with each queue, so that the two kinds run side by side. For the same reason, thread blocks that
 // are not needed leave at once, and the decode kernel runs a flat batch's decodes in their place.
+//
+// In sparse attention all sequences are alike. The latent kernels then need no schedule: the launch
+// sets `even_splits`, and thread blocks take the items in turn.
 #pragma once
 
 #include "attention/kernels.h"
@@ -83,6 +86,7 @@ struct alignas(16) Work {
   uint32_t begin, end;                // the keys to read
   uint32_t rows, first_row, head;     // no rows means no more work
   uint32_t first_partial, split, splits;
+  uint32_t item;                     // its number, with `even_splits`
   uint32_t item_end;                 // of the keys, in all segments
   bool resumes;                      // an earlier segment's result waits in `carries`
   float key_scale;                   // if all the keys share one; otherwise 1
@@ -117,7 +121,7 @@ struct alignas(16) Work {
 };
 
 // Draws a thread block's work. One whole warp makes each call.
-template <uint32_t Rows, uint32_t Keys>
+template <uint32_t Rows, uint32_t Keys, bool MayBeEven = false>
 class WorkQueue {
  public:
   // `last` is what the call before gave, or null at first. It may be `work` itself.
@@ -125,8 +129,9 @@ class WorkQueue {
                                               Work& work) {
     const bool resumes = uniform(last && last->end < last->item_end);
     const Schedule schedule(a);
-    const uint32_t item = resumes ? 0 : draw(*schedule.header);
-    const uint32_t at = resumes || item == kNone ? 0 : find(schedule, item);
+    const bool even = MayBeEven && a.even_splits;
+    const uint32_t item = resumes ? 0 : even ? take_turn(a, last) : draw(*schedule.header);
+    const uint32_t at = resumes || even || item == kNone ? 0 : find(schedule, item);
     __syncwarp();
     if (lane() > 0) return;
     if (item == kNone) {
@@ -136,6 +141,11 @@ class WorkQueue {
     if (resumes) {
       work = *last;
       work.begin = work.end;
+    } else if (even) {
+      const uint32_t b = item / items_of_each(a), partials = a.query_heads() * a.even_splits;
+      describe(a, {a.sequence(b), 0, a.even_splits, b * partials, 1}, item % items_of_each(a),
+               work);
+      work.item = item;
     } else {
       describe(a, schedule.entries[at], item - schedule.first_items[at], work);
     }
@@ -150,6 +160,15 @@ class WorkQueue {
 
  private:
   static constexpr uint32_t kNone = ~0u;
+
+  __device__ static uint32_t items_of_each(const AttentionParams& a) {
+    return (a.group.value + Rows - 1) / Rows * a.heads() * a.even_splits;
+  }
+
+  __device__ static uint32_t take_turn(const AttentionParams& a, const Work* last) {
+    const uint32_t item = last ? last->item + gridDim.x : blockIdx.x;
+    return item < a.batch * items_of_each(a) ? item : kNone;
+  }
 
   __device__ __forceinline__ static uint32_t draw(ScheduleHeader& header) {
     uint32_t item = kNone;
@@ -221,16 +240,22 @@ class WorkQueue {
 void launch_schedule(const AttentionParams& params, Tiling tiling, Stream stream);
 void launch_merge(const AttentionParams& params, Stream stream);
 
-// Runs a persistent kernel between the other two, with as many thread blocks as the GPU holds.
+// As many thread blocks as the GPU holds, and as have room for their carries.
+template <class Kernel>
+uint32_t persistent_blocks(Kernel kernel, uint32_t rows, uint32_t threads, size_t shared_bytes,
+                           const AttentionParams& a) {
+  const uint32_t blocks = resident_blocks(kernel, threads, shared_bytes);
+  if (!a.batch_invariant || a.capacity() <= kSegment) return blocks;
+  require(a.carry_rows >= rows, "there are too few carries");
+  return least(blocks, a.carry_rows / rows);
+}
+
+// Runs a persistent kernel between the other two.
 template <class Kernel, class... Arguments>
 void launch_scheduled(Kernel kernel, uint32_t rows, uint32_t keys, uint32_t threads,
                       size_t shared_bytes, Stream stream, const AttentionParams& a,
                       const Arguments&... arguments) {
-  uint32_t blocks = resident_blocks(kernel, threads, shared_bytes);
-  if (a.batch_invariant && a.capacity() > kSegment) {
-    blocks = least(blocks, a.carry_rows / rows);
-    require(blocks > 0, "there are too few carries");
-  }
+  const uint32_t blocks = persistent_blocks(kernel, rows, threads, shared_bytes, a);
   launch_schedule(a, {rows, keys, blocks, can_start_early(kernel)}, stream);
   launch_early(kernel, {blocks, threads, shared_bytes}, stream, a, arguments...);
   if (a.decode_tokens) attend_decode(a, stream);

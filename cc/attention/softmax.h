@@ -5,8 +5,8 @@
 // and a tile that it does not see changes no bit of it.
 #pragma once
 
-#include "attention/prefill/tile.h"
 #include "attention/schedule.h"
+#include "attention/tile.h"
 
 namespace jaxkv {
 
@@ -39,11 +39,14 @@ struct Softmax {
       if (converts_query<C>(a, work)) {
         divisor = convert_row(a, query, first_row + lane() / 4 + 8 * r, scale);
       }
-      sums[r] = {};
-      const float factor = fabsf(scale * divisor);
-      factors[r] = factor < 0x1p-126f ? 0x1p-126f : factor;  // `fmaxf` would hide a NaN.
+      start_row(r, scale * divisor);
     }
     __syncwarp();
+  }
+
+  __device__ __forceinline__ void start_row(int r, float scale) {
+    sums[r] = {};
+    factors[r] = fabsf(scale) < 0x1p-126f ? 0x1p-126f : fabsf(scale);  // `fmaxf` would hide a NaN.
   }
 
   // Whether every row sees every key of the tile.

@@ -125,6 +125,7 @@ struct Atoms;
   }
 JAXKV_ATOMS(BF16, 64);
 JAXKV_ATOMS(BF16, 128);
+JAXKV_ATOMS(BF16, 256);
 JAXKV_ATOMS(F16, 64);
 JAXKV_ATOMS(F16, 128);
 #undef JAXKV_ATOMS
@@ -146,9 +147,10 @@ __device__ __forceinline__ void wgmma(float (&c)[N], const uint32_t* a, Descript
   gmma::fma<Atom>(c, adds, std::make_index_sequence<N>(), a[0], a[1], a[2], a[3], b.bits());
 }
 
-template <class T, uint32_t N>
+template <class T, bool Transposed = false, uint32_t N>
 __device__ __forceinline__ void wgmma(float (&c)[N], Descriptor a, Descriptor b, bool adds) {
-  using Atom = typename gmma::Atoms<T, 2 * N, gmma::Major::K>::Shared;
+  using Atom =
+      typename gmma::Atoms<T, 2 * N, Transposed ? gmma::Major::MN : gmma::Major::K>::Shared;
   gmma::fma<Atom>(c, adds, std::make_index_sequence<N>(), a.bits(), b.bits());
 }
 

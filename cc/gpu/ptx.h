@@ -36,6 +36,23 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// From global memory that the kernel does not write. The load stays where it is written, however
+// much later its result is used.
+template <class T>
+__device__ __forceinline__ T read_only(const char* address) {
+  T x;
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
+                 : "l"(address));
+  } else {
+    asm volatile("ld.global.nc.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(x.words[0]), "=r"(x.words[1])
+                 : "l"(address));
+  }
+  return x;
+}
+
 // Starts a copy of 4, 8 or 16 bytes to shared memory. If they are not wanted, it reads nothing and
 // writes zeros.
 template <int Bytes>
