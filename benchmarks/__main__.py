@@ -17,7 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
 import jax
 
 from benchmarks import SUBJECTS
-from benchmarks.baselines import flash_attention, sglang
+from benchmarks.baselines import libraries, sglang
 from benchmarks.harness.data import on_gpu
 
 
@@ -41,10 +41,11 @@ def parse_arguments() -> argparse.Namespace:
         "--sglang", type=Path, metavar="DIR", help="the output of benchmarks.baselines.sglang.build"
     )
     parser.add_argument(
-        "--flash-attention",
+        "--rivals",
         type=Path,
-        metavar="FILE",
-        help="FlashAttention-3's library; see benchmarks/baselines/flash_attention.py",
+        metavar="DIR",
+        help="FlashAttention-3, FlashMLA, DeepGEMM and SGLang's top-k, or some of them; "
+        "see benchmarks/baselines/libraries.py",
     )
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.subjects if name not in SUBJECTS]:
@@ -53,8 +54,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(
             f"no kernels in {arguments.sglang}; run python -m benchmarks.baselines.sglang.build"
         )
-    if arguments.flash_attention and not arguments.flash_attention.is_file():
-        parser.error(f"{arguments.flash_attention} is no file; expected _vllm_fa3_C.abi3.so")
+    if arguments.rivals and not any((arguments.rivals / x).exists() for x in libraries.NAMES):
+        parser.error(f"{arguments.rivals} holds none of {', '.join(libraries.NAMES)}")
     return arguments
 
 
@@ -78,7 +79,7 @@ def measure(subject: str, patterns: list[str]) -> Iterator[dict[str, Any]]:
 def main() -> int:
     arguments = parse_arguments()
     sglang.use(arguments.sglang)
-    flash_attention.use(arguments.flash_attention)
+    libraries.use(arguments.rivals)
     device = jax.devices()[0].device_kind
     print(f"{device}, JAX {jax.__version__}. (1.2x) means jaxkv has 1.2 times that speed.")
     if not on_gpu():

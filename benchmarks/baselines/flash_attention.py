@@ -1,39 +1,21 @@
 """FlashAttention-3 as vLLM builds it, and PyTorch's FlashAttention-2, on jaxkv's own inputs.
 
-    pip download --no-deps vllm==0.26.0  # built for PyTorch 2.11 and CUDA 13
-    unzip -j vllm-0.26.0-*.whl '*/_vllm_fa3_C.abi3.so' -d build
-    python -m benchmarks prefill --flash-attention build/_vllm_fa3_C.abi3.so
-
-PyTorch is imported only after `use`. Each kernel is replayed in a CUDA graph, on jaxkv's clock.
+`libraries.py` says where to get the former.
 """
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from benchmarks.harness.timing import time_launches
-
-Timed = tuple[float, jax.Array]
-"""Seconds per call, and the first call's output."""
+from benchmarks.baselines import libraries
+from benchmarks.baselines.libraries import Timed, replay
 
 Arrays = tuple[jax.Array, ...]
 
-_in_use = False
-
-
-def use(library: Path | None) -> None:
-    global _in_use
-    if _in_use := library is not None:
-        import torch
-
-        torch.ops.load_library(library)
-
 
 def available() -> bool:
-    return _in_use
+    return libraries.has(libraries.FLASH_ATTENTION)
 
 
 def paged(calls: Sequence[Arrays], *, fp8: bool = False, splits: int = 0) -> Timed:
@@ -46,7 +28,7 @@ def paged(calls: Sequence[Arrays], *, fp8: bool = False, splits: int = 0) -> Tim
     """
     import torch
 
-    kernels = torch.ops._vllm_fa3_C
+    kernels = libraries.operators(libraries.FLASH_ATTENTION)
 
     def invoke(function: Any, options: dict[str, Any]) -> Any:
         return function(*[options.get(x.name) for x in function.default._schema.arguments])
@@ -77,7 +59,7 @@ def paged(calls: Sequence[Arrays], *, fp8: bool = False, splits: int = 0) -> Tim
         options["scheduler_metadata"] = invoke(kernels.get_scheduler_metadata, options)
         return lambda: invoke(kernels.fwd, options)[0]
 
-    return _replay([prepare(arrays) for arrays in calls])
+    return replay([prepare(arrays) for arrays in calls])
 
 
 _PLAIN_CAUSAL = {
@@ -103,15 +85,4 @@ def unpaged(calls: Sequence[Arrays]) -> Timed:
         return lambda: attention(*by_head, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
 
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return _replay([prepare(arrays) for arrays in calls])
-
-
-def _replay(calls: Sequence[Callable[[], Any]]) -> Timed:
-    import torch
-
-    calls[0]()  # One-time set-up cannot be captured.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        outputs = [call() for call in calls]
-    seconds = time_launches(graph.replay, torch.cuda.synchronize) / len(calls)
-    return seconds, jnp.from_dlpack(outputs[0].contiguous()).copy().block_until_ready()
+        return replay([prepare(arrays) for arrays in calls])

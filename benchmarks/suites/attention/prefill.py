@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxkv
 from benchmarks.baselines import flash_attention
+from benchmarks.baselines.libraries import Timed
 from benchmarks.harness.data import id_sets, normal, rotation, size, worst_error
 from benchmarks.harness.results import FLASH_2, FLASH_3, LEVEL, Result, Row, Target, as_fast, within
 from benchmarks.harness.timing import time_reads
@@ -35,7 +36,7 @@ class Step(NamedTuple):
     first_kernel: str = "decode"
 
 
-Rivals = Mapping[str, Step | Callable[..., flash_attention.Timed]]
+Rivals = Mapping[str, Step | Callable[..., Timed]]
 """Each is jaxkv on another step, or one of FlashAttention's kernels on the same."""
 
 
@@ -111,7 +112,7 @@ def time_jaxkv(step: Step) -> tuple[float, bool]:
     return seconds, all(_error(*pair, step.window) < TOLERANCE for pair in zip(outputs, inputs))
 
 
-def time_flash(step: Step, rival: Callable[..., flash_attention.Timed]) -> float | None:
+def time_flash(step: Step, rival: Callable[..., Timed]) -> float | None:
     if not flash_attention.available():
         return None
     inputs = calls(step._replace(format=BFLOAT16, padding=0))
