@@ -20,7 +20,7 @@ LENGTHS = (0, 1, 37, 64, 150)
 ON_GPU = jax.default_backend() == "gpu"
 KERNELS = [name for name in kernels.KERNELS if "latent" not in name] if ON_GPU else ["decode"]
 """Where the choice starts. The CPU back end has one set of loops for them all."""
-_STATIC = ("scale", "window", "soft_cap", "return_lse", "batch_invariant")
+_STATIC = ("scale", "window", "soft_cap", "value_dim", "return_lse", "batch_invariant")
 
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
 each_prefill_kernel = pytest.mark.parametrize("kernel", KERNELS[-3:])  # for what "decode" passes on
@@ -68,6 +68,29 @@ class Batch:
         return output, lse
 
 
+def unwritten(rng, spec, num_blocks, gain=1):
+    twin = Twin(spec, num_blocks)
+    for array in twin.moving:
+        array.view(np.uint8)[...] = 0xFF
+    for scales, size in zip(twin.scales if spec.static else (), (1, gain)):
+        scales[...] = rng.uniform(0.04, 0.1, scales.shape) * size
+    return twin
+
+
+def write_random(rng, twin, slots, gain=1):
+    """Sizes differ by row. In a packed format they differ by group too, so that its scales do."""
+    spec = twin.spec
+    group = spec.kind.group if spec.packed else max(spec.widths)
+    for layer in range(twin.num_layers):
+        shape = 2, len(slots), spec.H, -(-max(spec.widths) // group)
+        sizes = np.exp2(rng.uniform(-2, 0.5, shape)).astype(F32).repeat(group, -1)
+        key, *value = (
+            s[..., :w] * rng.standard_normal((*s.shape[:2], w), F32)
+            for s, w in zip(sizes, spec.widths)
+        )
+        reference.store(twin, slots, key, *((x * gain).astype(F32) for x in value), layer=layer)
+
+
 def make_batch(
     rng, spec=BASE, lengths=LENGTHS, T=1, group=3, dtype=BF16, window=None, gain=1, padding=0
 ):
@@ -76,11 +99,7 @@ def make_batch(
     A list of `T` makes a flat batch, followed by that many rows of `padding` that hold NaN.
     """
     counts = [-(-length // spec.S) for length in lengths]
-    twin = Twin(spec, sum(counts) + 2)
-    for array in twin.moving:
-        array.view(np.uint8)[...] = 0xFF
-    for scales, size in zip(twin.scales if spec.static else (), (1, gain)):
-        scales[...] = rng.uniform(0.04, 0.1, scales.shape) * size
+    twin = unwritten(rng, spec, sum(counts) + 2, gain)
     free = iter(rng.permutation(twin.num_blocks))
     tables = np.full((len(lengths), max(counts) + 1), -1, np.int32)
     written = []
@@ -88,13 +107,7 @@ def make_batch(
         table[:count] = list(itertools.islice(free, count))
         first = max(length - int(tokens) + 1 - window, 0) if window else 0
         written.append(slots_of(twin, table)[first:length])
-    slots = np.concatenate(written)
-    for layer in range(twin.num_layers):
-        sizes = np.exp2(rng.uniform(-2, 0.5, (2, len(slots), spec.H, 1))).astype(F32)
-        key, value = (
-            s * rng.standard_normal((*s.shape[:2], w), F32) for s, w in zip(sizes, spec.widths)
-        )
-        reference.store(twin, slots, key, (value * gain).astype(F32), layer=layer)
+    write_random(rng, twin, np.concatenate(written), gain)
 
     starts = np.cumsum([0, *T], dtype=np.int32) if np.ndim(T) else None
     shape = (starts[-1] + padding,) if np.ndim(T) else (len(lengths), T)

@@ -1,4 +1,4 @@
-"""Attention in float64, from the list of positions that each query token sees."""
+"""Attention in float64, from the list of positions or slots that each query token sees."""
 
 import numpy as np
 
@@ -19,43 +19,82 @@ def attend(
     query_starts=None,
     sinks=None,
     mask=None,
+    value_dim=None,
     return_lse=False,
     batch_invariant=False,
 ):
     spec, (*shape, Hq, D) = twin.spec, np.shape(query)
     query = np.asarray(query).astype(np.float64).reshape(-1, spec.H, Hq // spec.H, D)
     starts = np.arange(shape[0] + 1) * shape[1] if query_starts is None else query_starts
-    sinks = np.full(Hq, -np.inf) if sinks is None else np.asarray(sinks, np.float64)
+    V = value_dim or spec.widths[1]
     masks = None if mask is None else np.reshape(mask, (len(query), -1))
-    output, lse = np.zeros((len(query), Hq, spec.widths[1])), np.full((len(query), Hq), -np.inf)
+    output, lse = np.zeros((len(query), Hq, V)), np.full((len(query), Hq), -np.inf)
     has_layer = spec.L is None or 0 <= layer < spec.L
 
     for table, length, start, stop in zip(block_tables, lengths, starts, starts[1:]):
         prefix = max(int(length), 0) - int(stop - start)
         tree = masks[start:stop] if mask is not None and stop - start <= masks.shape[1] else None
         slots = slots_of(twin, table) if has_layer else np.zeros(0, int)
-        key, value = (
-            x.astype(np.float64).transpose(1, 0, 2)  # [H, n, D]
-            for x in load(twin, slots[: max(length, 0)], layer=layer, dtype=F32)
-        )
+        key, value = _keys_and_values(twin, slots[: max(length, 0)], layer, value_dim)
         for token in range(max(-prefix, 0), stop - start):
             seen = seen_by(token, prefix, stop - start, tree, window, len(slots))
             seen = seen[slots[seen] >= 0]
             if len(seen) and seen[-1] - seen[0] + 1 == len(seen):
                 seen = slice(seen[0], seen[-1] + 1)  # which copies nothing
-            logits = query[start + token] @ key[:, seen].transpose(0, 2, 1)  # [H, G, n]
-            logits *= D**-0.5 if scale is None else float(scale)
-            if soft_cap is not None:
-                logits = soft_cap * np.tanh(logits / soft_cap)
-            logits = np.concatenate([logits, sinks.reshape(spec.H, -1, 1)], -1)
-            top = np.maximum(logits.max(-1, keepdims=True), -1e300)
-            weights = np.exp(logits - top)
-            total = np.maximum(weights.sum(-1, keepdims=True), 1e-300)
-            output[start + token] = (weights[..., :-1] / total @ value[:, seen]).reshape(Hq, -1)
-            lse[start + token] = np.where(top == -1e300, -np.inf, top + np.log(total)).ravel()
+            output[start + token], lse[start + token] = _one_token(
+                query[start + token], key[:, seen], value[:, seen], scale, soft_cap, sinks
+            )
 
-    output, lse = output.reshape(*shape, Hq, spec.widths[1]), lse.reshape(*shape, Hq)
+    output, lse = output.reshape(*shape, Hq, V), lse.reshape(*shape, Hq)
     return (output, lse) if return_lse else output
+
+
+def sparse_attend(
+    query,
+    twin,
+    slots,
+    *,
+    layer=None,
+    scale=None,
+    soft_cap=None,
+    sinks=None,
+    value_dim=None,
+    return_lse=False,
+    batch_invariant=False,
+):
+    spec, (*shape, Hq, D) = twin.spec, np.shape(query)
+    query = np.asarray(query).astype(np.float64).reshape(*shape, spec.H, Hq // spec.H, D)
+    output, lse = np.zeros((*shape, Hq, value_dim or spec.widths[1])), np.zeros((*shape, Hq))
+    has_layer = spec.L is None or 0 <= layer < spec.L
+
+    for token in np.ndindex(*shape):
+        listed = np.asarray(slots)[token]
+        seen = listed[(listed >= 0) & (listed < twin.num_slots) & has_layer]
+        key, value = _keys_and_values(twin, seen, layer, value_dim)
+        output[token], lse[token] = _one_token(query[token], key, value, scale, soft_cap, sinks)
+    return (output, lse) if return_lse else output
+
+
+def _keys_and_values(twin, slots, layer, value_dim):
+    """Each `[H, n, width]`. In a cache without V, a row's first values are V."""
+    rows = load(twin, slots, layer=layer, dtype=F32)
+    pair = rows if value_dim is None else (rows, rows[..., :value_dim])
+    return (x.astype(np.float64).transpose(1, 0, 2) for x in pair)
+
+
+def _one_token(query, key, value, scale, soft_cap, sinks):
+    """The output `[H * G, V]` and the lse `[H * G]` of a query `[H, G, D]`."""
+    H, G, D = query.shape
+    logits = query @ key.transpose(0, 2, 1) * (D**-0.5 if scale is None else float(scale))
+    if soft_cap is not None:
+        logits = soft_cap * np.tanh(logits / soft_cap)
+    sinks = np.full(H * G, -np.inf) if sinks is None else np.asarray(sinks, np.float64)
+    logits = np.concatenate([logits, sinks.reshape(H, G, 1)], -1)
+    top = np.maximum(logits.max(-1, keepdims=True), -1e300)
+    weights = np.exp(logits - top)
+    total = np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    lse = np.where(top == -1e300, -np.inf, top + np.log(total))
+    return (weights[..., :-1] / total @ value).reshape(H * G, -1), lse.ravel()
 
 
 def seen_by(token, prefix, count, tree, window, capacity):

@@ -8,10 +8,10 @@ from .cache import Twin
 
 def slots_for(block_tables, positions, block_size):
     slots = np.full(np.shape(positions), -1, np.int32)
-    for (row, column), position in np.ndenumerate(positions):
+    for (row, *rest), position in np.ndenumerate(positions):
         entry, offset = divmod(int(position), block_size)
         if 0 <= entry < len(block_tables[row]) and block_tables[row][entry] >= 0:
-            slots[row, column] = int(block_tables[row][entry]) * block_size + offset
+            slots[row, *rest] = int(block_tables[row][entry]) * block_size + offset
     return slots
 
 

@@ -14,7 +14,7 @@ import reference
 from helpers import assert_bytes, assert_same, distinct, make, random_values, to_cache
 from reference import BF16, F32, Spec
 from reference import sparse as model
-from reference.attention import attend
+from reference.attention import attend, sparse_attend
 
 import jaxkv
 from jaxkv import sparse
@@ -118,3 +118,31 @@ def test_attention(rng, format, tokens):
     assert_bytes(actual, jaxkv.attend(query, cache, *arguments))
     for output in (actual, at_offset(1, jaxkv.attend, query, cache, *arguments)):
         assert np.linalg.norm(output.astype(F32) - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("format", "offset"), [("bf16", 1), ("DSV32_656", 4), ("DSV4_584", 1)])
+def test_latent_attention(rng, format, offset):
+    cache, twin = finite(rng, Spec(format, S=16, H=1, D=576, value_dim=0))
+    query = (rng.normal(size=(2, 2, 16, twin.spec.D)) / 64).astype(BF16)
+    arguments = distinct(rng, BLOCKS, BLOCKS).reshape(2, -1), np.array([200, 70], np.int32)
+    options = {"value_dim": 512, "scale": 0.04}
+    expected = attend(query, twin, *arguments, **options)
+    output = at_offset(offset, functools.partial(jaxkv.attend, **options), query, cache, *arguments)
+    assert np.linalg.norm(output.astype(F32) - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("spec", [SPECS[2], SPECS[6]], ids=str)
+def test_sparse_attention(rng, spec):
+    cache, twin = finite(rng, spec)
+    query = (rng.normal(size=(2, 64, spec.D)) / 64).astype(BF16)
+    slots, sinks = distinct(rng, twin.num_slots, 256).reshape(2, -1), rng.random(64, F32)
+    options = {"return_lse": True} | ({"value_dim": 512, "scale": 0.04} if spec.packed else {})
+
+    def call(query, slots, sinks, cache=cache):
+        return sparse.attend(query, cache, slots, sinks=sinks, **options)
+
+    # The cache alone may change the kernel, so it is misaligned only in the second call.
+    expected = sparse_attend(query, twin, slots, sinks=sinks, **options)
+    for output, lse in (at_offset(1, call, query, slots, sinks, *x) for x in ([], [cache])):
+        assert np.linalg.norm(output.astype(F32) - expected[0]) < 0.01 * np.linalg.norm(expected[0])
+        np.testing.assert_allclose(lse, expected[1], atol=0.02)

@@ -36,6 +36,7 @@ READS = {
     "flat attend": lambda a, b, ids, n: jaxkv.attend(
         ROWS, a, ids[None], ids[:1], query_starts=ids, layer=n
     ),
+    "sparse.attend": lambda a, b, ids, n: sparse.attend(ROWS, a, ids[:, None], layer=n),
     "ragged_tokens": lambda a, b, ids, n: jaxkv.ragged_tokens(ids[None], ids[:1], ids, 4, 2),
     "reset": lambda a, b, ids, n: sparse.reset(hot(ids), ids, ids),
     "newest_slots": lambda a, b, ids, n: sparse.newest_slots(hot(ids), ids, requests=ids),

@@ -11,6 +11,7 @@ from jaxkv import sparse
 from jaxkv._xla import call, primitive
 
 ROWS = np.linspace(-1, 1, 96).astype(BF16).reshape(2, 3, 16)
+LATENTS, MLA = np.tile(ROWS, 32), {"value_dim": 448, "scale": 0.1}
 
 
 def swap_in(cache):
@@ -24,6 +25,8 @@ PROGRAMS = {
     "rescale": ("int8/block", lambda cache: jaxkv.store(cache, [1, 0], ROWS, ROWS)),
     "swap_in": ("bf16", swap_in),
     "attend": ("int8/block", lambda cache: jaxkv.attend(ROWS[None], cache, [[1, 0]], [6])),
+    "latent": ("DSV4_584", lambda cache: jaxkv.attend(LATENTS[None], cache, [[1, 0]], [6], **MLA)),
+    "sparse.attend": ("int8/token", lambda cache: sparse.attend(ROWS, cache, [[1, 0], [5, -1]])),
 }
 
 
