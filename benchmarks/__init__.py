@@ -32,6 +32,7 @@ SUBJECTS = {
     "swap_in": Subject("suites.sparse.swap_in", "Sparse swap-in"),
     "attention": Subject("suites.attention.decode", "Decode attention"),
     "prefill": Subject("suites.attention.prefill", "Prompts and mixed batches"),
+    "latent": Subject("suites.attention.latent", "Latent and sparse attention"),
     "decode_step": Subject("suites.attention.decode_step", "Whole decode step"),
 }
 """By their names on the command line."""

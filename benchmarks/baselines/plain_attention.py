@@ -1,6 +1,7 @@
 """Paged decode attention without jaxkv: plain JAX, and cuDNN through a private part of JAX.
 
-Each takes a query `[B, T, Hq, D]`, K and V pools `[P, S, H, D]`, block tables and lengths.
+Each takes a query `[B, T, Hq, D]`. An `Attention` then takes K and V pools `[P, S, H, D]`, block
+tables and lengths.
 """
 
 from collections.abc import Callable
@@ -54,3 +55,29 @@ def with_paged_cudnn(
     options = {"scale": query.shape[3] ** -0.5, "mask_type": MaskType.PADDING}
     ones = jnp.ones_like(lengths)
     return paged_attention(query, keys, values, ones, lengths, pages, pages, **options)  # type: ignore
+
+
+def latent_with_products(
+    query: jax.Array, pool: jax.Array, tables: jax.Array, lengths: jax.Array, *, scale: float
+) -> jax.Array:
+    """MLA over one pool `[P, S, 1, 576]`, gathered as in `with_products`. T must be 1."""
+    rows = _gather(pool, tables)[:, :, 0]
+    return _over_latents(query, rows, jnp.arange(rows.shape[1]) < lengths[:, None], scale)
+
+
+def sparse_with_products(
+    query: jax.Array, pages: jax.Array, slots: jax.Array, *, scale: float
+) -> jax.Array:
+    """Gathers and dequantizes the rows `[B, 1, K]` of `DSV32_656` pages."""
+    rows = pages.reshape(-1, 656).at[slots[:, 0]].get(mode="clip")
+    codes, scales, tail = jnp.split(rows, [512, 528], -1)
+    groups = codes.view(jnp.float8_e4m3fn).reshape(*rows.shape[:2], 4, -1).astype(jnp.float32)
+    values = (groups * scales.view(jnp.float32)[..., None]).reshape(codes.shape)
+    latents = jnp.concatenate([values.astype(jnp.bfloat16), tail.view(jnp.bfloat16)], -1)
+    return _over_latents(query, latents, slots[:, 0] >= 0, scale)
+
+
+def _over_latents(query: jax.Array, rows: jax.Array, visible: jax.Array, scale: float) -> jax.Array:
+    logits = jnp.einsum("bthd,bsd->bths", query, rows, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(logits * scale, where=visible[:, None, None]).astype(rows.dtype)
+    return jnp.einsum("bths,bsd->bthd", weights, rows[..., :512])

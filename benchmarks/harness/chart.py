@@ -15,6 +15,7 @@ from benchmarks.harness.results import (
     CUDNN,
     FLASH_2,
     FLASH_3,
+    FLASH_MLA,
     SGLANG,
     XLA,
     Result,
@@ -29,6 +30,7 @@ _RIVALS = {
     CUDNN: (CUDNN, "#2e7d32", "s"),
     FLASH_3: (FLASH_3, "#6a1b9a", "^"),
     FLASH_2: (FLASH_2, "#00838f", "v"),
+    FLASH_MLA: (FLASH_MLA, "#ad1457", "P"),
 }
 
 

@@ -9,7 +9,8 @@ XLA = "XLA"
 SGLANG = "SGLang"
 CUDNN = "cuDNN"
 FLASH_2, FLASH_3 = "FlashAttention-2", "FlashAttention-3"
-COMPETITORS = (XLA, SGLANG, CUDNN, FLASH_2, FLASH_3)
+FLASH_MLA = "FlashMLA"
+COMPETITORS = (XLA, SGLANG, CUDNN, FLASH_2, FLASH_3, FLASH_MLA)
 """The rivals that a user could run in jaxkv's place; the others are yardsticks."""
 
 LEVEL = 0.98
