@@ -1,6 +1,7 @@
 """The hot buffer equals a sequential model, data included."""
 
 import functools
+import re
 import runpy
 from pathlib import Path
 
@@ -185,4 +186,6 @@ def test_garbage_in_one_request_disturbs_no_other(rng, entries, width, fault):
 
 def test_the_example(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/sparse_decode.py"))["main"]()
-    assert capsys.readouterr().out.count("attention is identical") == 3
+    reports = re.findall(r"attention is identical; (\d+) of (\d+)", capsys.readouterr().out)
+    assert len(reports) == 3
+    assert all(0 < int(misses) < int(chosen) / 4 for misses, chosen in reports)
