@@ -12,6 +12,7 @@ The caller also keeps every token but the newest in the host cache.
 
 from jaxkv._attention.sparse import attend
 from jaxkv._sparse.hot import HotBuffer
+from jaxkv._sparse.indexer import select, top_k
 from jaxkv._sparse.requests import hot_buffer, newest_slots, reset
 from jaxkv._sparse.swap import Resolved, SwappedIn, resolve, swap_in
 
@@ -24,5 +25,7 @@ __all__ = [
     "newest_slots",
     "reset",
     "resolve",
+    "select",
     "swap_in",
+    "top_k",
 ]

@@ -130,6 +130,12 @@ JAXKV_ATOMS(F16, 64);
 JAXKV_ATOMS(F16, 128);
 #undef JAXKV_ATOMS
 
+// An FP8 product is 32 deep, and so takes as many bytes as the others.
+template <>
+struct Atoms<E4M3, 64, Major::K> {
+  using Registers = cute::SM90::GMMA::MMA_64x64x32_F32E4M3E4M3_RS_TN<>;
+};
+
 template <class Atom, size_t... I, class... Operands>
 __device__ __forceinline__ void fma(float* c, bool adds, std::index_sequence<I...>,
                                     Operands... ab) {

@@ -98,6 +98,9 @@ NB_MODULE(JAXKV_MODULE, m) {
   handlers["jaxkv_rescale"] = handler<targets::rescale>();
   handlers["jaxkv_resolve"] = handler<targets::resolve>();
   handlers["jaxkv_swap_in"] = handler<targets::swap_in>();
+  handlers["jaxkv_top_k"] = handler<targets::top_k>();
+  handlers["jaxkv_select"] = handler<targets::select>();
+  handlers["jaxkv_generic_select"] = handler<targets::select>();
   handlers["jaxkv_attend"] = handler<targets::attend>();
   handlers["jaxkv_generic_attend"] = handler<targets::attend>();
   m.attr("handlers") = handlers;

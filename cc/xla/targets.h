@@ -15,6 +15,8 @@ void index_blocks(Plan& call, Stream stream);
 void rescale(Plan& call, Stream stream);
 void resolve(Plan& call, Stream stream);
 void swap_in(Plan& call, Stream stream);
+void top_k(Plan& call, Stream stream);
+void select(Plan& call, Stream stream);
 void attend(Plan& call, Stream stream);
 
 }  // namespace jaxkv::targets

@@ -1,1 +1,1 @@
-"""The hot buffer that keeps selected tokens of a long context on the device."""
+"""The indexer that selects tokens of a long context, and the buffer that keeps them at hand."""
