@@ -30,6 +30,7 @@ SUBJECTS = {
     "overlap": Subject("suites.moves.overlap", "Transfers during a step"),
     "scaling": Subject("suites.tokens.scaling", "Scaling and compile time"),
     "swap_in": Subject("suites.sparse.swap_in", "Sparse swap-in"),
+    "indexer": Subject("suites.sparse.indexer", "The indexer"),
     "attention": Subject("suites.attention.decode", "Decode attention"),
     "prefill": Subject("suites.attention.prefill", "Prompts and mixed batches"),
     "latent": Subject("suites.attention.latent", "Latent and sparse attention"),

@@ -10,7 +10,8 @@ SGLANG = "SGLang"
 CUDNN = "cuDNN"
 FLASH_2, FLASH_3 = "FlashAttention-2", "FlashAttention-3"
 FLASH_MLA = "FlashMLA"
-COMPETITORS = (XLA, SGLANG, CUDNN, FLASH_2, FLASH_3, FLASH_MLA)
+DEEP_GEMM = "DeepGEMM + SGLang"
+COMPETITORS = (XLA, SGLANG, CUDNN, FLASH_2, FLASH_3, FLASH_MLA, DEEP_GEMM)
 """The rivals that a user could run in jaxkv's place; the others are yardsticks."""
 
 LEVEL = 0.98

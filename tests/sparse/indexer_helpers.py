@@ -1,4 +1,4 @@
-"""Batches for `select` whose scores are exact in float32, so that its choice has one right answer."""
+"""Batches for `select` whose scores are exact in float32, so that one choice is right."""
 
 import dataclasses
 import functools
@@ -101,4 +101,6 @@ def make_batch(
         starts, counts = None, np.array(lengths)[:, None] + np.arange(1 - T, 1)
     query = draw(3, *counts.shape, heads, spec.D).astype(dtype)
     query[len(query) - padding :] = np.nan
-    return Batch(query, draw(8, *counts.shape, heads), twin, tables, counts.astype(np.int32), starts)
+    return Batch(
+        query, draw(8, *counts.shape, heads), twin, tables, counts.astype(np.int32), starts
+    )

@@ -130,7 +130,9 @@ def test_a_key_or_a_query_that_holds_nan_is_alone_in_its_effect(rng, kernel, for
     batch = make_batch(rng, keys_of(format), lengths=[50], T=3, dtype=dtype)
     blocks, offsets = np.divmod(batch.slots(0, [0, 17, 49]), 16)
     batch.twin.moving[-1].view(np.uint8)[0, blocks[1:], offsets[1:]] = 0xFF
-    batch.twin.moving[-(format == "INDEX_FP4")].view(np.uint8)[0, blocks[0], offsets[0], 0, :2] = 0xFF
+    batch.twin.moving[-(format == "INDEX_FP4")].view(np.uint8)[0, blocks[0], offsets[0], 0, :2] = (
+        0xFF
+    )
     batch.query[0, 1, 5, 7] = np.nan
     positions = batch.check(50, kernel)[0]
     assert (positions[1] == -1).all()
@@ -145,7 +147,9 @@ def test_magnitudes_beyond_float16(rng, kernel, format):
     batch.query = (batch.query.astype(F32) * sizes[..., None]).astype(BF16)
     batch.weights /= sizes
     slots = np.arange(batch.twin.num_slots)
-    reference.store(batch.twin, slots, reference.load(batch.twin, slots, dtype=F32) * F32.type(2**30))
+    reference.store(
+        batch.twin, slots, reference.load(batch.twin, slots, dtype=F32) * F32.type(2**30)
+    )
     batch.check(30, kernel)
 
 
@@ -185,7 +189,9 @@ def test_a_tokens_choice_does_not_depend_on_the_batch(rng, kernel, dtype):
     together = batch.run(100, kernel)
     tables = np.pad(batch.tables[1:2], [(0, 0), (0, 600)], constant_values=-1)
     for token in (3, 10, 17):
-        query, weights, counts = (x[None, [token]] for x in (batch.query, batch.weights, batch.counts))
+        query, weights, counts = (
+            x[None, [token]] for x in (batch.query, batch.weights, batch.counts)
+        )
         alone = Batch(query, weights, batch.twin, tables, counts)
         assert_bytes(alone.run(100, kernel)[0, 0], together[token])
 

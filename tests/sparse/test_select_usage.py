@@ -34,7 +34,9 @@ def test_arguments_of_any_type_in_strict_modes(rng):
     assert_bytes(actual, batch.expected(K))
 
 
-@pytest.mark.parametrize(("B", "T", "M", "k"), [(0, 1, 3, 2), (2, 0, 3, 2), (2, 1, 0, 2), (2, 1, 3, 0)])
+@pytest.mark.parametrize(
+    ("B", "T", "M", "k"), [(0, 1, 3, 2), (2, 0, 3, 2), (2, 1, 0, 2), (2, 1, 3, 0)]
+)
 def test_empty_calls(rng, B, T, M, k):
     query, weights, cache, tables, counts = make_batch(rng, heads=4).arguments()
     actual = sparse.select(query[:B, :T], weights[:B, :T], cache, tables[:B, :M], counts[:B, :T], k)
@@ -63,7 +65,8 @@ def test_traced_layers(rng, over, T):
 def test_vmap_over_queries_shares_the_cache(rng):
     batch = make_batch(rng, heads=4)
     query, weights, tables, counts = (
-        x.reshape(2, 2, *x.shape[1:]) for x in (batch.query, batch.weights, batch.tables, batch.counts)
+        x.reshape(2, 2, *x.shape[1:])
+        for x in (batch.query, batch.weights, batch.tables, batch.counts)
     )
     arguments = query, weights, to_cache(batch.twin), tables, counts
     mapped = jax.jit(jax.vmap(select, (0, 0, None, 0, 0)))

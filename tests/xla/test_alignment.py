@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import reference
 from helpers import assert_bytes, assert_same, distinct, make, random_values, to_cache
-from reference import BF16, F32, Spec
+from reference import BF16, F32, Spec, indexer
 from reference import sparse as model
 from reference.attention import attend, sparse_attend
 
@@ -103,6 +103,37 @@ def test_swap_in(rng, spec):
     cache, _, slots = at_offset(1, sparse.swap_in, host, cache, *arguments)
     twin, _, expected = model.swap_in(host_twin, twin, *arguments)
     assert_same((cache, slots), (twin, expected))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_top_k(rng, dtype):
+    scores = rng.normal(size=(2, 1024)).astype(dtype)
+    assert_bytes(at_offset(1, lambda x: sparse.top_k(x, 64), scores), indexer.top_k(scores, 64))
+
+
+@pytest.mark.parametrize("offset", [1, 4])
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [("INDEX_FP8", reference.E4M3), ("INDEX_FP4", BF16), ("bf16", BF16)],
+    ids=str,
+)
+def test_select(rng, format, dtype, offset):
+    """Small integers give exact scores, whichever kernel these addresses allow."""
+    twin = reference.Twin(Spec(format, S=16, H=1, D=128, value_dim=0), BLOCKS)
+    keys, query, weights = (
+        rng.integers(-3, 4, shape).astype(F32)
+        for shape in ((twin.num_slots, 128), (2, 32, 4, 128), (2, 32, 4))
+    )
+    reference.store(twin, np.arange(twin.num_slots), keys)
+    query, cache = query.astype(dtype), to_cache(twin)
+    batch = distinct(rng, BLOCKS, BLOCKS).reshape(2, -1), distinct(rng, 200, 64).reshape(2, -1)
+    expected, select = indexer.select(query, weights, twin, *batch, 16), sparse.select
+
+    actual = at_offset(offset, lambda q, w, *x: select(q, w, cache, *x, 16), query, weights, *batch)
+    assert_bytes(actual, expected)
+    assert_bytes(
+        at_offset(offset, lambda x: select(query, weights, x, *batch, 16), cache), expected
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

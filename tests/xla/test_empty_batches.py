@@ -27,6 +27,11 @@ def overlap(cache, host, ids, layer):
     return jaxkv.with_transfers(lambda c: (jaxkv.zero_blocks(c, ids), ids), cache, host, **moves)
 
 
+def select(ids):
+    keys = jaxkv.allocate(jaxkv.CacheSpec.latent(block_size=4, format=BF16, width=16), 2)
+    return sparse.select(ROWS[:, None], ROWS[:, None, :, 0], keys, ids[:, None], ids[:, None], 2)
+
+
 # Each takes two caches, two indices and a layer.
 READS = {
     "slots_for": lambda a, b, ids, n: jaxkv.slots_for(ids[None], ids[None], 4),
@@ -38,6 +43,8 @@ READS = {
     ),
     "sparse.attend": lambda a, b, ids, n: sparse.attend(ROWS, a, ids[:, None], layer=n),
     "ragged_tokens": lambda a, b, ids, n: jaxkv.ragged_tokens(ids[None], ids[:1], ids, 4, 2),
+    "top_k": lambda a, b, ids, n: sparse.top_k(ids.astype(F32), 2),
+    "select": lambda a, b, ids, n: select(ids),
     "reset": lambda a, b, ids, n: sparse.reset(hot(ids), ids, ids),
     "newest_slots": lambda a, b, ids, n: sparse.newest_slots(hot(ids), ids, requests=ids),
     "resolve": lambda a, b, ids, n: sparse.resolve(hot(ids), *selection(ids), requests=ids),

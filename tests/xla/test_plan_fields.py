@@ -19,11 +19,17 @@ def swap_in(cache):
     return sparse.swap_in(cache, cache, hot, [[3]], [5], [[4, 5, 6, 7, 3]])
 
 
+def select(cache):
+    return sparse.select(ROWS.repeat(8, -1)[None], ROWS[None, ..., 0], cache, [[1, 0]], [[5, 6]], 2)
+
+
 PROGRAMS = {
     "move": ("bf16", lambda cache: jaxkv.load(cache, [1, 0])),
     "quantize": ("int8/token", lambda cache: jaxkv.store(cache, [1, 0], ROWS, ROWS)),
     "rescale": ("int8/block", lambda cache: jaxkv.store(cache, [1, 0], ROWS, ROWS)),
     "swap_in": ("bf16", swap_in),
+    "top_k": ("bf16", lambda _: sparse.top_k(ROWS, 2)),
+    "select": ("INDEX_FP8", select),
     "attend": ("int8/block", lambda cache: jaxkv.attend(ROWS[None], cache, [[1, 0]], [6])),
     "latent": ("DSV4_584", lambda cache: jaxkv.attend(LATENTS[None], cache, [[1, 0]], [6], **MLA)),
     "sparse.attend": ("int8/token", lambda cache: sparse.attend(ROWS, cache, [[1, 0], [5, -1]])),
