@@ -93,6 +93,7 @@ def deep_gemm_select(calls: Sequence[tuple[jax.Array, ...]], k: int) -> Timed:
     def prepare(arrays: tuple[jax.Array, ...]) -> Callable[[], Any]:
         query, weights, pages, tables, counts = map(tensor, arrays)
         weights, ends = weights.flatten(0, 1), counts.flatten()
+        rest: tuple[Any, ...]
         if query.shape[1] <= 2:
             plan = deep_gemm.get_paged_mqa_logits_metadata(counts, PAGE, deep_gemm.get_num_sms())
             paged = pages.view(len(pages), PAGE, 1, -1), weights, counts, tables.clamp(min=0)
