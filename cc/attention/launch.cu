@@ -1,7 +1,7 @@
 // Starts the kernel that the plan names, in the form that suits this GPU and these addresses.
 #include "attention/kernels.h"
 #include "attention/latent/rows.h"
-#include "attention/prefill/pages.h"
+#include "attention/pages.h"
 
 namespace jaxkv {
 namespace {

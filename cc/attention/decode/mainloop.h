@@ -1,7 +1,7 @@
 // One warp's pass over some tiles of one head, for one or two groups of query rows.
 #pragma once
 
-#include "attention/decode/schedule.h"
+#include "attention/even_split.h"
 #include "attention/decode/softmax.h"
 
 namespace jaxkv {

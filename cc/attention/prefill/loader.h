@@ -5,7 +5,7 @@
 // wanted. One-byte codes land in a staging area, from which widen.h takes them.
 #pragma once
 
-#include "attention/prefill/pages.h"
+#include "attention/pages.h"
 #include "attention/prefill/tile.h"
 #include "attention/schedule.h"
 

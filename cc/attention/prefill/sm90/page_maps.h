@@ -1,7 +1,7 @@
 // The cache as tensors of the copy engine (TMA), which moves a page's rows with one instruction.
 #pragma once
 
-#include "attention/prefill/pages.h"
+#include "attention/pages.h"
 #include "gpu/hopper.h"
 
 namespace jaxkv {
