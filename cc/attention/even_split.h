@@ -1,15 +1,37 @@
-// How the decode kernel divides its work. The host does not know the lengths, so every warp works
-// this out itself, which saves a launch.
+// How decodes are divided. The host does not know the lengths, so every thread block works this out
+// itself, which saves a launch.
 //
 // The sequences' tiles are laid end to end, and each split takes an equal share of them. So time
 // follows the sum of the lengths, however uneven they are. Where it is no slower, each sequence
 // gets the same number of splits instead, and no split has to start a second sequence.
 #pragma once
 
-#include "attention/decode/tile.h"
 #include "attention/schedule.h"
 
 namespace jaxkv {
+
+JAXKV_INLINE uint32_t rows_per_sequence(const AttentionParams& a) {
+  return a.decode_tokens * a.query_heads();
+}
+
+// A split leaves at most two sequences unfinished: its first, and its last, which it opens.
+__device__ inline uint32_t partial_index(const AttentionParams& a, uint32_t split, bool opens) {
+  return (2 * split + opens) * rows_per_sequence(a);
+}
+
+__device__ inline float* partial_row(const AttentionParams& a, uint32_t split, bool opens,
+                                     uint32_t row) {
+  return a.decode_partials + uint64_t{partial_index(a, split, opens) + row} * a.partial_width();
+}
+
+__device__ __forceinline__ void finish_row(const AttentionParams& a, const Partial& result,
+                                       const Sequence& s, uint32_t row, uint32_t column) {
+  const bool exists = a.sinks && s.prefix + int32_t(row / a.query_heads()) >= 0;
+  result.finish(a, s.first_token * a.query_heads() + row, column, exists);
+}
+
+// Whoever opens a sequence must have written its `split_ranges`.
+void launch_merge_splits(const AttentionParams& params, uint32_t splits, Stream stream);
 
 // The positions that any query token of a sequence sees.
 struct Extent {
@@ -36,10 +58,12 @@ struct Segment {
 template <int Tokens>
 class EvenSplit {
  public:
+  EvenSplit() = default;
+
   // This is one of `splits`, and attends to `round` tiles at a time.
   __device__ __forceinline__ EvenSplit(const AttentionParams& a, uint32_t split, uint32_t splits,
                                        uint32_t round)
-      : a(a), split_(split), gap_(2 * round), stop_(a.batch) {
+      : split_(split), gap_(2 * round), stop_(a.batch), sequence_(0), start_(0) {
     uint32_t total = 0, longest = 0;
     for (uint32_t b = lane(); b < a.batch; b += kWarp) {
       total += cost(Extent(a, b));
@@ -49,7 +73,7 @@ class EvenSplit {
 
     uint32_t each = splits / a.batch;
     if (__reduce_max_sync(kWholeWarp, longest) > each * (share_ + gap_)) {
-      skip_to_share();
+      skip_to_share(a);
     } else if ((sequence_ = split / each) < a.batch) {
       share_ = max((tiles(Extent(a, sequence_)) + each - 1) / each, round);
       start_ = sequence_ * each * share_;
@@ -57,7 +81,7 @@ class EvenSplit {
     }
   }
 
-  __device__ __forceinline__ bool next(Segment& segment) {
+  __device__ __forceinline__ bool next(const AttentionParams& a, Segment& segment) {
     uint32_t low = split_ * share_, high = low + share_;
     while (sequence_ < stop_ && start_ < high) {
       uint32_t sequence = sequence_++, start = start_;
@@ -82,7 +106,7 @@ class EvenSplit {
   __device__ uint32_t cost(Extent extent) const { return tiles(extent) + extent.served * gap_; }
 
   // Passes the sequences that end before this split's share, 32 at a time.
-  __device__ __forceinline__ void skip_to_share() {
+  __device__ __forceinline__ void skip_to_share(const AttentionParams& a) {
     for (uint32_t passed = kWarp; passed == kWarp && sequence_ < a.batch; sequence_ += passed) {
       uint32_t b = sequence_ + lane();
       uint32_t end = inclusive_sum(b < a.batch ? cost(Extent(a, b)) : 0);
@@ -92,10 +116,9 @@ class EvenSplit {
     }
   }
 
-  const AttentionParams& a;
-  const uint32_t split_;
-  const uint32_t gap_;  // what starting on another sequence costs, in tiles
-  uint32_t stop_, share_, sequence_ = 0, start_ = 0;
+  uint32_t split_;
+  uint32_t gap_;  // what starting on another sequence costs, in tiles
+  uint32_t stop_, share_, sequence_, start_;
 };
 
 }  // namespace jaxkv

@@ -23,12 +23,12 @@ JAXKV_INLINE Floats<kRun> load_run(const KvView& kv, uint32_t layer, uint32_t sl
     using T = decltype(code);
     if (T::kBits == 4 || (one_run && kv.vectorizable)) {
       x = kv.load_codes<T, kRun>(row, column).decode();
-      return;
-    }
-    JAXKV_UNROLL
-    for (uint32_t i = 0; i < kRun; ++i) {
-      if (column + i >= kv.width) break;
-      x.at[i] = Chunk<T, 1>::load(row + kv.codes.column(column + i)).decode().at[0];
+    } else {
+      JAXKV_UNROLL
+      for (uint32_t i = 0; i < kRun; ++i) {
+        if (column + i >= kv.width) break;
+        x.at[i] = Chunk<T, 1>::load(row + kv.codes.column(column + i)).decode().at[0];
+      }
     }
   });
   return x * kv.load_scale(layer, slot, head, column / kv.group);

@@ -110,7 +110,7 @@ __device__ __forceinline__ void add_tile(const AttentionParams& a, SharedStorage
 
 __device__ __noinline__ void write_row(const AttentionParams& a, const Work& work, uint32_t row,
                                        uint32_t column, Partial result) {
-  const uint32_t width = a.partial_width() - 4;
+  const uint32_t width = a.partial_tail();
   if (work.resumes && column < width) {
     Partial earlier = Partial::load(work.carry(a, kRows, row), column, width);
     earlier.merge(result);

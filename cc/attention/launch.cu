@@ -14,8 +14,10 @@ bool tensor_cores_serve(const AttentionParams& a) {
 }
 
 bool decode_serves(const AttentionParams& a) {
+  if (a.masks || a.batch_invariant) return false;
+  if (a.latent) return a.kernel != Kernel::kGeneric && a.heads() == 1;
   return a.kernel == Kernel::kDecode && a.key.vectorizable && a.value.vectorizable &&
-         (a.key.width | a.value.width) % 16 == 0 && !a.masks && !a.batch_invariant;
+         (a.key.width | a.value.width) % 16 == 0;
 }
 
 }  // namespace
@@ -24,7 +26,7 @@ void attend(const AttentionParams& planned, Stream stream) {
   AttentionParams a = planned;
   if (!tensor_cores_serve(a)) a.kernel = Kernel::kGeneric;
   if (!decode_serves(a)) a.decode_tokens = 0;
-  if (!a.starts && a.is_decode(a.tokens)) return attend_decode(a, stream);
+  if (!a.latent && !a.starts && a.is_decode(a.tokens)) return attend_decode(a, stream);
   switch (a.kernel) {
     case Kernel::kDecode:
     case Kernel::kPrefill:
@@ -36,7 +38,8 @@ void attend(const AttentionParams& planned, Stream stream) {
       return attend_sm80(a, stream);
     case Kernel::kLatent:
 #ifdef JAXKV_HOPPER
-      if (attribute(cudaDevAttrComputeCapabilityMajor) == 9 && a.type == Code::kBF16) {
+      if (attribute(cudaDevAttrComputeCapabilityMajor) == 9 && a.type == Code::kBF16 &&
+          a.key.width >= kValuePanels * kPanel) {
         return attend_latent_sm90(a, stream);
       }
 #endif

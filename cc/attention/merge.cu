@@ -11,15 +11,12 @@ constexpr uint32_t kInFlight = 8;
 __global__ void __launch_bounds__(kWarps* kWarp)
     merge_kernel(const __grid_constant__ AttentionParams a, Divisor chunks) {
   await_previous_kernel();
-  const ScheduleHeader& header = *Schedule(a).header;
+  const ScheduleHeader header = *Schedule(a).header;
   const uint32_t warp = threadIdx.x / kWarp * gridDim.x + blockIdx.x, warps = gridDim.x * kWarps;
-  const uint32_t stride = a.partial_width(), width = stride - 4;
-  const uint32_t rows = a.num_tokens * a.query_heads();
-  const uint32_t firsts = a.even_splits ? rows : header.partial_rows;  // that may begin a query row
-  const uint32_t first_padding = a.even_splits ? rows : header.first_padding;
+  const uint32_t stride = a.partial_width(), width = a.partial_tail();
 
-  for (uint32_t at = warp; at < firsts * chunks.value; at += warps) {
-    const float* first = a.partials + uint64_t{at / chunks * max(a.even_splits, 1u)} * stride;
+  for (uint32_t at = warp; at < header.partial_rows * chunks.value; at += warps) {
+    const float* first = a.partials + uint64_t{at / chunks} * stride;
     const PartialTail tail = *reinterpret_cast<const PartialTail*>(first + width);
     const uint32_t column = 4 * (at % chunks * kWarp + lane());
     if (tail.splits && column < width) {
@@ -38,7 +35,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     }
   }
 
-  for (uint32_t row = first_padding + warp; row < rows; row += warps) {
+  const uint32_t rows = a.num_tokens * a.query_heads();
+  for (uint32_t row = header.first_padding + warp; row < rows; row += warps) {
     for (uint32_t column = 4 * lane(); column < width; column += 4 * kWarp) {
       Partial().finish(a, row, column, false);
     }
@@ -49,8 +47,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 void launch_merge(const AttentionParams& a, Stream stream) {
   const uint32_t rows = a.num_tokens * a.query_heads(), chunks = ceil_div(a.value.width, 4 * kWarp);
-  const int64_t firsts = a.even_splits ? rows : a.partial_rows;
-  const int64_t warps = greatest<int64_t>(firsts * chunks, a.starts ? rows : 0);
+  const int64_t warps = greatest<int64_t>(int64_t{a.partial_rows} * chunks, a.starts ? rows : 0);
   const uint32_t blocks =
       least<int64_t>(ceil_div(warps, kWarps), (chunks > 1 ? 3 : 2) * multiprocessors());
   if (blocks) launch_early(merge_kernel, {blocks | 1, kWarps * kWarp}, stream, a, Divisor(chunks));

@@ -78,8 +78,6 @@ struct AttentionParams {
   float* carries;          // [carry_rows, partial_width], for a thread block's unfinished rows
   float* decode_partials;  // [decode_rows, partial_width]
   uint32_t partial_rows, carry_rows, decode_rows;
-  uint32_t
-      even_splits;  // of every sequence, if the launch has chosen them and there is no schedule
 
   JAXKV_INLINE uint32_t heads() const { return key.codes.heads; }
   JAXKV_INLINE uint32_t query_heads() const { return heads() * group.value; }
@@ -89,8 +87,10 @@ struct AttentionParams {
   }
   // Whether all of a head's keys share a scale, or have none.
   JAXKV_INLINE bool one_key_scale() const { return !key.computed; }
-  // Weighted values, in whole words of 16 bytes, then one word of `SoftmaxSum` and bookkeeping.
-  JAXKV_INLINE uint32_t partial_width() const { return (value.width + 3) / 4 * 4 + 4; }
+  // A row of scratch is weighted values, in whole words of 16 bytes, then one word of `SoftmaxSum`
+  // and bookkeeping. Rows start on sectors of 32 bytes, which are quicker to write whole.
+  JAXKV_INLINE uint32_t partial_tail() const { return (value.width + 3) / 4 * 4; }
+  JAXKV_INLINE uint32_t partial_width() const { return (value.width + 11) / 8 * 8; }
 
   // Whether a sequence's offsets follow the rule. If any do not, the whole batch is padding.
   JAXKV_INLINE bool in_order(uint32_t b) const {

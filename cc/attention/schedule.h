@@ -8,9 +8,6 @@
 // rows that memory sets their time, and wide ones are bound by arithmetic. Some thread blocks start
 // with each queue, so that the two kinds run side by side. For the same reason, thread blocks that
 // are not needed leave at once, and the decode kernel runs a flat batch's decodes in their place.
-//
-// In sparse attention all sequences are alike. The latent kernels then need no schedule: the launch
-// sets `even_splits`, and thread blocks take the items in turn.
 #pragma once
 
 #include "attention/kernels.h"
@@ -85,8 +82,8 @@ struct alignas(16) Work {
   uint32_t common_begin, common_end;  // the keys that every row sees
   uint32_t begin, end;                // the keys to read
   uint32_t rows, first_row, head;     // no rows means no more work
-  uint32_t first_partial, split, splits;
-  uint32_t item;                     // its number, with `even_splits`
+  uint32_t split, splits;
+  uint32_t first_partial, partial_step;  // the rows of `partials` that its rows go to
   uint32_t item_end;                 // of the keys, in all segments
   bool resumes;                      // an earlier segment's result waits in `carries`
   float key_scale;                   // if all the keys share one; otherwise 1
@@ -111,17 +108,17 @@ struct alignas(16) Work {
   // Where a row's result goes if it is not final.
   __device__ float* partial(const AttentionParams& a, uint32_t tile_rows, uint32_t row) const {
     if (splits == 1) return carry(a, tile_rows, row);
-    return a.partials + uint64_t{first_partial + row * splits + split} * a.partial_width();
+    return a.partials + uint64_t{first_partial + row * partial_step} * a.partial_width();
   }
   __device__ void store_tail(const AttentionParams& a, float* partial, uint32_t row,
                              SoftmaxSum sum) const {
-    *reinterpret_cast<PartialTail*>(partial + a.partial_width() - 4) = {
+    *reinterpret_cast<PartialTail*>(partial + a.partial_tail()) = {
         sum, query_row(a, row), uint16_t(split == 0 ? splits : 0), exists(a, row)};
   }
 };
 
 // Draws a thread block's work. One whole warp makes each call.
-template <uint32_t Rows, uint32_t Keys, bool MayBeEven = false>
+template <uint32_t Rows, uint32_t Keys>
 class WorkQueue {
  public:
   // `last` is what the call before gave, or null at first. It may be `work` itself.
@@ -129,9 +126,8 @@ class WorkQueue {
                                               Work& work) {
     const bool resumes = uniform(last && last->end < last->item_end);
     const Schedule schedule(a);
-    const bool even = MayBeEven && a.even_splits;
-    const uint32_t item = resumes ? 0 : even ? take_turn(a, last) : draw(*schedule.header);
-    const uint32_t at = resumes || even || item == kNone ? 0 : find(schedule, item);
+    const uint32_t item = resumes ? 0 : draw(*schedule.header);
+    const uint32_t at = resumes || item == kNone ? 0 : find(schedule, item);
     __syncwarp();
     if (lane() > 0) return;
     if (item == kNone) {
@@ -141,11 +137,6 @@ class WorkQueue {
     if (resumes) {
       work = *last;
       work.begin = work.end;
-    } else if (even) {
-      const uint32_t b = item / items_of_each(a), partials = a.query_heads() * a.even_splits;
-      describe(a, {a.sequence(b), 0, a.even_splits, b * partials, 1}, item % items_of_each(a),
-               work);
-      work.item = item;
     } else {
       describe(a, schedule.entries[at], item - schedule.first_items[at], work);
     }
@@ -160,15 +151,6 @@ class WorkQueue {
 
  private:
   static constexpr uint32_t kNone = ~0u;
-
-  __device__ static uint32_t items_of_each(const AttentionParams& a) {
-    return (a.group.value + Rows - 1) / Rows * a.heads() * a.even_splits;
-  }
-
-  __device__ static uint32_t take_turn(const AttentionParams& a, const Work* last) {
-    const uint32_t item = last ? last->item + gridDim.x : blockIdx.x;
-    return item < a.batch * items_of_each(a) ? item : kNone;
-  }
 
   __device__ __forceinline__ static uint32_t draw(ScheduleHeader& header) {
     uint32_t item = kNone;
@@ -202,11 +184,12 @@ class WorkQueue {
     const uint32_t all_rows = s.tokens * a.group.value, tiles = (all_rows + Rows - 1) / Rows;
     const uint32_t splits = entry.splits, place = item / entry.section;
     work.head = place / (tiles * splits) * entry.section + item % entry.section;
-    work.splits = splits;
+    work.splits = work.partial_step = splits;
     work.split = place % splits;
     work.first_row = (tiles - 1 - place / splits % tiles) * Rows;
     work.rows = min(all_rows - work.first_row, Rows);
-    work.first_partial = entry.first_partial + (work.head * all_rows + work.first_row) * splits;
+    work.first_partial =
+        entry.first_partial + (work.head * all_rows + work.first_row) * splits + work.split;
 
     auto start = [&](const View& v) {
       return v.data + s.layer * v.layer_stride + work.head * v.head_stride;
@@ -240,24 +223,26 @@ class WorkQueue {
 void launch_schedule(const AttentionParams& params, Tiling tiling, Stream stream);
 void launch_merge(const AttentionParams& params, Stream stream);
 
-// As many thread blocks as the GPU holds, and as have room for their carries.
-template <class Kernel>
-uint32_t persistent_blocks(Kernel kernel, uint32_t rows, uint32_t threads, size_t shared_bytes,
-                           const AttentionParams& a) {
-  const uint32_t blocks = resident_blocks(kernel, threads, shared_bytes);
-  if (!a.batch_invariant || a.capacity() <= kSegment) return blocks;
-  require(a.carry_rows >= rows, "there are too few carries");
-  return least(blocks, a.carry_rows / rows);
+// Runs the schedule, then a persistent kernel with as many thread blocks as the GPU holds.
+template <class Kernel, class... Arguments>
+void start_scheduled(Kernel kernel, uint32_t rows, uint32_t keys, uint32_t threads,
+                     size_t shared_bytes, Stream stream, const AttentionParams& a,
+                     const Arguments&... arguments) {
+  uint32_t blocks = resident_blocks(kernel, threads, shared_bytes);
+  if (a.batch_invariant && a.capacity() > kSegment) {
+    blocks = least(blocks, a.carry_rows / rows);
+    require(blocks > 0, "there are too few carries");
+  }
+  launch_schedule(a, {rows, keys, blocks, !a.latent && can_start_early(kernel)}, stream);
+  launch_early(kernel, {blocks, threads, shared_bytes}, stream, a, arguments...);
 }
 
-// Runs a persistent kernel between the other two.
+// The same, followed by the decode kernel and the merge.
 template <class Kernel, class... Arguments>
 void launch_scheduled(Kernel kernel, uint32_t rows, uint32_t keys, uint32_t threads,
                       size_t shared_bytes, Stream stream, const AttentionParams& a,
                       const Arguments&... arguments) {
-  const uint32_t blocks = persistent_blocks(kernel, rows, threads, shared_bytes, a);
-  launch_schedule(a, {rows, keys, blocks, can_start_early(kernel)}, stream);
-  launch_early(kernel, {blocks, threads, shared_bytes}, stream, a, arguments...);
+  start_scheduled(kernel, rows, keys, threads, shared_bytes, stream, a, arguments...);
   if (a.decode_tokens) attend_decode(a, stream);
   launch_merge(a, stream);
 }

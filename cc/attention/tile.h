@@ -5,8 +5,6 @@
 
 namespace jaxkv {
 
-constexpr uint32_t kLoaderWarps = 4;  // that fill a tile, each a quarter of its rows
-
 // Rows of 16-bit values, in panels of 64 columns. Within a panel, each row permutes its eight
 // 16-byte words differently. This is the 128-byte swizzle of `wgmma`, and it also spares `ldmatrix`
 // any bank conflict.

@@ -16,13 +16,13 @@ struct Cursor {
   __device__ void advance() { count = count + 1 < 2 * Stages ? count + 1 : 0; }
 };
 
-// Buffers that one warpgroup fills, and others read. `Copied` ones are filled asynchronously.
+// Buffers that some warpgroups fill, and others read. `Copied` ones are filled asynchronously.
 template <uint32_t Stages, bool Copied>
 struct Ring {
   Barrier full[Stages], empty[Stages];
 
-  __device__ void init(uint32_t readers) {
-    for (Barrier& barrier : full) barrier.init((1 + Copied) * kWarpgroup);
+  __device__ void init(uint32_t readers, uint32_t writers = 1) {
+    for (Barrier& barrier : full) barrier.init((1 + Copied) * writers * kWarpgroup);
     for (Barrier& barrier : empty) barrier.init(readers * kWarpgroup);
   }
 

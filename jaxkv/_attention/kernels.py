@@ -75,9 +75,12 @@ _LATENT = (
         lambda x: _alignment(x) == 16,
     ),
 )
-_DECODE = (
+_FEW_TOKENS = (
     Need("a `[B, T, Hq, D]` query with T up to 8, or a flat one", lambda x: (x.tokens or 1) <= 8),
     Need("no `mask` and no `batch_invariant`", lambda x: not (x.masked or x.batch_invariant)),
+)
+_DECODE = (
+    *_FEW_TOKENS,
     _of_rows(
         "head sizes that are multiples of 16, and pages of whole 16-byte words",
         lambda x: x.width % 16 == 0 and _alignment(x) == 16,
@@ -110,6 +113,11 @@ def starting_at(name: str) -> Iterator[None]:
 def choose(request: Request, first: str) -> str:
     names = list(KERNELS)
     return next(x for x in names[names.index(first) :] if not _unmet(KERNELS[x], request))
+
+
+def are_decodes(request: Request) -> bool:
+    """Whether the call's sequences, or the short ones of a flat batch, need no schedule."""
+    return not _unmet(_FEW_TOKENS, request)
 
 
 def why_slow(request: Request) -> str | None:

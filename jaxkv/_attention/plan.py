@@ -105,15 +105,18 @@ def attend(cache: Cache, operands: Operands, *, options: Options) -> Call:
     kernel = kernels.choose(request, options.first_kernel)
 
     # Kernels split the work no further than scratch allows. These sizes serve the largest GPUs.
-    width = -(-options.value_dim // 4) * 4 + 4
+    width = (options.value_dim + 11) // 8 * 8
     most_rows = max(_SCRATCH_BYTES // 4 // width, 128)
-    decode_tokens = decode_rows = partial_rows = 0
+    decode_tokens = splits = partial_rows = 0
     if kernel == "decode":  # In a flat batch, it takes the sequences that fill at most 8 rows.
         decode_tokens, warps = (tokens, 2048) if tokens else (max(8 // group, 1), 4096)
-        groups = spec.num_heads * -(-decode_tokens * group // 8)
-        splits = min(-(-warps // groups), batch * -(-capacity // 16))
-        decode_rows = 2 * splits * decode_tokens * query.shape[-2]  # Two may be unfinished.
-    if kernel != "decode" or not tokens:
+        splits = -(-warps // (spec.num_heads * -(-decode_tokens * group // 8)))
+    elif "latent" in kernel and spec.num_heads == 1 and kernels.are_decodes(request):
+        decode_tokens = tokens or min(max(64 // group, 1), 8)
+        splits = -(-144 * 64 // max(decode_tokens * group, 32))
+    splits = min(splits, batch * -(-capacity // 16))
+    decode_rows = 2 * splits * decode_tokens * query.shape[-2]  # Two may be unfinished.
+    if not (decode_tokens and tokens):
         partial_rows = min(rows * min(capacity // 64, 128), most_rows)
     carry_rows = 0
     if options.batch_invariant and capacity > _SEGMENT:  # A tile for each thread block.

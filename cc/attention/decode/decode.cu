@@ -15,26 +15,12 @@ namespace {
 
 // Two thread blocks of four warps on each multiprocessor keep enough bytes in flight.
 constexpr int kWarps = 4, kResident = 2;
-// The most warps that merge one row, and the splits that each of them reads at once.
-constexpr int kMergeWarps = 16, kAtOnce = 4;
 
 // Beside a prefill kernel, thread blocks start at uneven times. Splits that are this many times
 // smaller even that out.
 constexpr uint32_t kFiner = 4;
 // With more thread blocks than the GPU holds, asking for this much keeps them to `kResident`.
 constexpr size_t kPaddedBytes = 80 << 10;
-
-// A split leaves at most two sequences unfinished: its first, and its last, which it opens.
-__device__ float* partial_row(const AttentionParams& a, uint32_t split, bool opens, uint32_t row) {
-  return a.decode_partials +
-         uint64_t{(2 * split + opens) * rows_per_sequence(a) + row} * a.partial_width();
-}
-
-__device__ __forceinline__ void finish(const AttentionParams& a, const Partial& result,
-                                       const Sequence& s, uint32_t row, uint32_t column) {
-  const bool exists = a.sinks && s.prefix + int32_t(row / a.query_heads()) >= 0;
-  result.finish(a, s.first_token * a.query_heads() + row, column, exists);
-}
 
 __device__ uint32_t splits_in_use(const AttentionParams& a, uint32_t splits) {
   if (!a.starts) return splits;
@@ -60,7 +46,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResident)
   if (split >= splits) return end();
 
   EvenSplit<Tile::kTokens> schedule(a, split, splits, warps);
-  for (Segment s; schedule.next(s);) {
+  for (Segment s; schedule.next(a, s);) {
     const bool opens = split == s.splits.first, alone = s.splits.first == s.splits.last;
     if (opens && blockIdx.x == 0 && threadIdx.x == 0)
       Schedule(a).split_ranges[s.sequence.index] = s.splits;
@@ -79,59 +65,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResident)
         for (uint32_t w = warp - turn; w < warp - turn + warps; ++w) {
           all.merge(Partial::load(storage[w].partials[r], column, Tile::kWidth));
         }
-        alone ? finish(a, all, s.sequence, row, column)
+        alone ? finish_row(a, all, s.sequence, row, column)
               : all.store(partial_row(a, split, opens, row), column, a.value.width);
       }
     }
     __syncthreads();
   }
   end();
-}
-
-// A thread block for 128 columns of `blockDim.z` rows. A row's warps take turns at the splits.
-__global__ void __launch_bounds__(kMergeWarps* kWarp)
-    merge_splits(const __grid_constant__ AttentionParams a, Divisor rows) {
-  __shared__ alignas(16) float shared[kMergeWarps][4 * kWarp + 4];
-  const uint32_t index = blockIdx.x * blockDim.z + threadIdx.z, turn = threadIdx.y;
-  const uint32_t warps = blockDim.y, column = 4 * (blockIdx.y * kWarp + lane());
-  const uint32_t row = index % rows;
-  const Sequence sequence = a.sequence(min(index / rows, a.batch - 1));
-  const bool served = index / rows < a.batch && a.is_decode(sequence.tokens) &&
-                      row < sequence.tokens * a.query_heads();
-  let_next_kernel_start();
-  await_previous_kernel();
-  const Schedule schedule(a);
-  const SplitRange splits = served && (!a.starts || schedule.header->has_decodes)
-                                ? schedule.split_ranges[sequence.index]
-                                : SplitRange{};
-  const bool wanted = splits.first != splits.last && column < a.value.width;
-
-  Partial all;
-  for (uint32_t s = splits.first + turn; wanted && s <= splits.last;) {
-    Partial some[kAtOnce];
-    JAXKV_UNROLL
-    for (int i = 0; i < kAtOnce; ++i, s += warps) {
-      if (s > splits.last) continue;
-      some[i] = Partial::load(partial_row(a, s, s == splits.first, row), column, a.value.width);
-    }
-    JAXKV_UNROLL
-    for (const Partial& one : some) all.merge(one);
-  }
-  auto* partials = shared + threadIdx.z * warps;
-  if (wanted && turn > 0) all.store(partials[turn], 4 * lane(), 4 * kWarp);
-  __syncthreads();
-  if (!wanted || turn > 0) return;
-  for (uint32_t w = 1; w < warps; ++w) all.merge(Partial::load(partials[w], 4 * lane(), 4 * kWarp));
-  finish(a, all, sequence, row, column);
-}
-
-void launch_merge_splits(const AttentionParams& a, uint32_t splits, Stream stream) {
-  const uint32_t warps = least<int64_t>(ceil_div(splits, int64_t{kAtOnce} * a.batch), kMergeWarps);
-  const uint32_t rows = greatest(kMergeWarps / 2 / warps, 1u);
-  const dim3 blocks(ceil_div(a.batch * rows_per_sequence(a), rows),
-                    ceil_div(a.value.width, 4 * kWarp));
-  launch_early(merge_splits, {blocks, {kWarp, warps, rows}}, stream, a,
-               Divisor(rows_per_sequence(a)));
 }
 
 template <class Tile>

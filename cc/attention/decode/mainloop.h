@@ -25,10 +25,6 @@ struct RowGroup {
   }
 };
 
-__host__ __device__ inline uint32_t rows_per_sequence(const AttentionParams& a) {
-  return a.decode_tokens * a.query_heads();
-}
-
 // A warp's shared memory: tiles during a pass, and each row's partial result after it.
 template <class Tile>
 union SharedStorage {

@@ -1,8 +1,8 @@
 // Brings latent rows into shared memory as 16-bit values, where they serve as both K and V.
 //
-// Each of four warps has a quarter of a tile's tokens. 16-bit values are copied with `cp.async`.
-// Codes are fetched into registers, a step before their tile is free, and become the bfloat16
-// values that `load` would give.
+// Each warp has eight of a tile's tokens, and each token four lanes. Plain rows are copied with
+// `cp.async`. Rows of codes are fetched into registers, a step before their tile is free, and become
+// the bfloat16 values that `load` would give.
 #pragma once
 
 #include "attention/latent/rows.h"
@@ -19,19 +19,15 @@ __device__ const float kNoScale = 1;
 template <class C>
 class Gather {
  public:
-  static constexpr uint32_t kTokens = C::kKeys / kLoaderWarps, kPasses = kTokens / 8;  // of a warp
-
-  // Lane i has the warp's token i % kTokens.
-  struct Tokens {
+  struct Token {
     const char *codes, *scales;
-    uint32_t live;  // a bit for each lane whose token is read
+    uint32_t live;  // a bit for each of the warp's tokens that is read
   };
 
-  // Four lanes share a row, and each has 16 codes of a panel.
-  template <uint32_t Panels>
+  // 16 values of each panel, and a word of the row's scales. A bfloat16 panel takes the last two.
   struct Codes {
-    Word16 words[Panels][kPasses];
-    uint32_t scales[Panels][kPasses];
+    Word16 words[C::kPanels + 1];
+    uint32_t scales;
   };
 
   __device__ __forceinline__ Gather(const AttentionParams& a, const LatentRows& rows,
@@ -40,147 +36,151 @@ class Gather {
 
   // The table's entry for this lane's token. Read it a step before `locate` needs it.
   __device__ __forceinline__ uint32_t look_up(uint32_t step) const {
-    const bool wanted = work_.begin <= position(step) && position(step) < work_.end;
-    return wanted ? __ldg(a.entry_at(work_.sequence.index, position(step))) : ~0u;
+    const uint32_t at = position(step);
+    const bool wanted = at - work_.begin < work_.end - work_.begin;
+    return wanted ? __ldg(a.entry_at(work_.sequence.index, at)) : ~0u;
   }
 
-  __device__ __forceinline__ Tokens locate(uint32_t step, uint32_t block) const {
-    const uint32_t slot = a.slot_in(block, position(step));
-    const char* zeros = reinterpret_cast<const char*>(kZeroRow);
-    Tokens t{zeros, zeros, __ballot_sync(kWholeWarp, slot != kNoSlot)};
-    if (slot != kNoSlot) t.codes = work_.codes[0] + a.key.codes.slot(slot);
-    if (C::kCoded && slot != kNoSlot) {
-      t.scales = a.key.scale == Scale::kNone ? reinterpret_cast<const char*>(&kNoScale)
-                                             : work_.scales[0] + a.key.scales.slot(slot);
-    }
-    return t;
+  __device__ __forceinline__ Token locate(uint32_t step, uint32_t entry) const {
+    const bool live = entry < a.num_blocks;
+    const uint32_t divided = a.lengths ? position(step) : entry, quotient = divided / a.page_size;
+    const uint32_t block = a.lengths ? entry : quotient;
+    const uint32_t token = divided - quotient * a.page_size.value;
+    auto place = [&](const char* start, const Pages& pages) {
+      const uint32_t units = block * pages.block_step + token * pages.token_step;
+      return live ? start + uint64_t{units} * pages.unit : reinterpret_cast<const char*>(kZeroRow);
+    };
+    const char* no_scale = reinterpret_cast<const char*>(&kNoScale);
+    return {place(work_.codes[0], rows_.codes),
+            place(a.key.scale == Scale::kNone ? no_scale : work_.scales[0], rows_.scales),
+            __reduce_add_sync(kWholeWarp, uint32_t{live && lane() % 4 == 0} << lane() / 4)};
   }
 
-  __device__ __forceinline__ void prefetch(const Tokens& t) const {
-    if (!(t.live >> lane() & 1)) return;
-    if (rows_.tune & 2) {
-#if __CUDA_ARCH__ >= 900
-      if (lane() < kTokens)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(t.codes), "r"(rows_.bytes));
-#endif
-      return;
-    }
-    const uint32_t end = rows_.bytes + uintptr_t(t.codes) % 128;
-    JAXKV_NO_UNROLL
-    for (uint32_t at = lane() / kTokens * 128; at < end; at += kWarp / kTokens * 128) {
-      prefetch_to_l2(t.codes + min(at, rows_.bytes - 1));
-    }
+  __device__ __forceinline__ void note_live(KeyInfo<C>& info, uint32_t live) const {
+    if (lane() == 0) reinterpret_cast<uint8_t*>(info.live)[warp_] = live;
   }
 
-  __device__ __forceinline__ void note_live(KeyInfo<C>& info, const Tokens& t) const {
-    if (lane() == 0) reinterpret_cast<Word<kTokens / 8>*>(info.live)[warp_] = t.live;
-  }
-
-  // Starts copying those of these panels that are not codes. Past the row's end they are zeros.
+  // Starts copying these panels of plain rows. Past the row's end they are zeros.
   template <uint32_t First, uint32_t End, class Tile>
-  __device__ __forceinline__ void copy(Tile& tile, const Tokens& t) const {
-    const uint32_t coded = C::kCoded ? rows_.coded_panels : 0, lane = lane_here();
-    if (coded >= End) return;
-    JAXKV_UNROLL
-    for (uint32_t first = 0; first < kTokens; first += 4) {
-      const uint32_t token = first + lane / 8;
-      const char* source =
-          of_token(t.codes, token) + int32_t(rows_.tail - coded * 128 + lane % 8 * 16);
-      const uint32_t target = tile.address(warp_ * kTokens + token, lane % 8);
+  __device__ __forceinline__ void copy(Tile& tile, const Token& t) const {
+    auto each_word = [&](auto copy) {
       JAXKV_UNROLL
-      for (uint32_t panel = First; panel < End; ++panel) {
-        if (panel < coded) continue;
-        copy_or_clear<16>(target + panel * Tile::kPanelBytes, source + panel * 128,
-                          (t.live >> token & 1) && panel < rows_.panels);
+      for (uint32_t first = 0; first < 8; first += 4) {
+        const uint32_t token = first + lane() / 8, word = lane() % 8;
+        const uintptr_t row = __shfl_sync(kWholeWarp, uintptr_t(t.codes), 4 * token);
+        const uint32_t target = tile.address(8 * warp_ + token, word);
+        JAXKV_UNROLL
+        for (uint32_t panel = First; panel < End; ++panel) {
+          copy(target + panel * Tile::kPanelBytes,
+               reinterpret_cast<const char*>(row) + 16 * word + 128 * panel,
+               (t.live >> token & 1) && (panel < C::kLeastPanels || panel < rows_.panels));
+        }
       }
+    };
+    if (rows_.tune & 1) {
+      each_word([](auto... arguments) { stream_or_clear(arguments...); });
+    } else {
+      each_word([](auto... arguments) { copy_or_clear<16>(arguments...); });
     }
   }
 
-  // Starts reading those of the panels from `First` on that are codes.
-  template <uint32_t First, uint32_t Count, uint32_t Room>
-  __device__ __forceinline__ void fetch(Codes<Room>& to, const Tokens& t) const {
-    const uint32_t lane = lane_here(), skipped = lane % 4 * 16;
-    const char *codes[kPasses], *scales[kPasses];
+  __device__ __forceinline__ void prefetch(const Token& t) const {
+    if (!(rows_.tune & 2)) return;
+    prefetch_to_l2(t.codes + lane() % 4 * 128);
+    prefetch_to_l2(t.codes + 512 + lane() % 4 * 47);
+  }
+
+  // Starts reading these panels of rows of codes. The first come with the scales.
+  template <class T, uint32_t First, uint32_t End>
+  __device__ __forceinline__ void fetch(Codes& to, const Token& t) const {
+    constexpr uint32_t kBytes = 2 * T::kBits;
+    const uint32_t run = lane() % 4;
+    if (First == 0) {
+      const auto* words = reinterpret_cast<const uint32_t*>(t.scales);
+      to.scales = __ldg(words + min(run, rows_.last_scale_word));
+    }
+    const char* codes = t.codes + run * kBytes;
     JAXKV_UNROLL
-    for (uint32_t pass = 0; pass < kPasses; ++pass) {
-      codes[pass] = of_token(t.codes, 8 * pass + lane / 4);
-      scales[pass] = of_token(t.scales, 8 * pass + lane / 4);
+    for (uint32_t panel = First; panel < End; ++panel) {
+      if (!is_coded(panel)) break;
+      const auto word = read_only<Word<kBytes>>(codes + panel * 4 * kBytes);
+      memcpy(&to.words[panel], &word, kBytes);
     }
-    auto each = [&](auto f) {
-      JAXKV_UNROLL
-      for (uint32_t i = 0; i < Count * kPasses; ++i) {
-        const uint32_t panel = i / kPasses, pass = i % kPasses;
-        if (First + panel < rows_.coded_panels) f(panel, pass, (First + panel) * kPanel + skipped);
-      }
-    };
-    if (a.key.code == Code::kE2M1) {
-      each([&](uint32_t panel, uint32_t pass, uint32_t column) {
-        const Word8 half = read_only<Word8>(codes[pass] + column / 2);
-        to.words[panel][pass] = {{half.words[0], half.words[1]}};
-      });
-    } else {
-      each([&](uint32_t panel, uint32_t pass, uint32_t column) {
-        to.words[panel][pass] = read_only<Word16>(codes[pass] + column);
-      });
+    if (End == C::kPanels && has_tail()) {
+      const char* tail = t.codes + rows_.tail + 32 * run;
+      to.words[End - 1] = read_only<Word16>(tail), to.words[End] = read_only<Word16>(tail + 16);
     }
-    auto read_scales = [&](auto type) {
-      each([&](uint32_t panel, uint32_t pass, uint32_t column) {
-        const auto* row = reinterpret_cast<const decltype(type)*>(scales[pass]);
-        to.scales[panel][pass] = __ldg(row + (column >> rows_.group_shift));
-      });
-    };
-    a.key.scale == Scale::kExponent ? read_scales(uint8_t{}) : read_scales(uint32_t{});
   }
 
   // Writes what `fetch` read. A quarter of a warp covers two rows, and so every bank once.
-  template <uint32_t First, uint32_t Count, uint32_t Room, class Tile>
-  __device__ __forceinline__ void fill(Tile& tile, const Codes<Room>& from) const {
-    const uint32_t lane = lane_here(), shift = a.key.scale == Scale::kExponent ? 23 : 0;
-    Word16* targets[2] = {&tile.at(warp_ * kTokens + lane / 4, lane % 4 * 2),
-                          &tile.at(warp_ * kTokens + lane / 4, lane % 4 * 2 + 1)};
-    visit<4, 8>(a.key.code, [&](auto code) {
+  template <class T, uint32_t First, uint32_t End, class Tile>
+  __device__ __forceinline__ void fill(Tile& tile, const Word16* words, uint32_t scales) const {
+    constexpr uint32_t kPanelWords = Tile::kPanelBytes / 16;
+    const uint32_t row = 8 * warp_ + lane() / 4, run = lane() % 4;
+    Word16* targets[2] = {&tile.at(row, 2 * run), &tile.at(row, 2 * run + 1)};
+    const uint32_t run_shift = rows_.run_shifts >> 8 * run & 0xFF;
+    JAXKV_UNROLL
+    for (uint32_t panel = First; panel < End; ++panel) {
+      if (!is_coded(panel)) break;
+      const auto [word, permutation] = rows_.panel_scales[panel];
+      const uint32_t bits = __shfl_sync(kWholeWarp, scales, word, 4) >> run_shift;
+      const float scale = from_bits(__byte_perm(bits, 0, permutation) << rows_.scale_shift);
       JAXKV_UNROLL
-      for (uint32_t i = 0; i < Count * kPasses; ++i) {
-        const uint32_t panel = i / kPasses, pass = i % kPasses;
-        if (pass == 0 && First + panel >= rows_.coded_panels) break;
-        const float scale = from_bits(from.scales[panel][pass] << shift);
-        JAXKV_UNROLL
-        for (uint32_t half = 0; half < 2; ++half) {
-          Chunk<decltype(code), 8> eight;
-          memcpy(eight.words, from.words[panel][pass].words + half * code.kBits / 4, sizeof eight);
-          targets[half][((First + panel) * Tile::kPanelBytes + pass * 8 * 128) / 16] =
-              bit_cast<Word16>(Chunk<BF16, 8>::encode(eight.decode() * scale));
-        }
+      for (uint32_t half = 0; half < 2; ++half) {
+        const Floats<8> x = decode<T>(words[panel].words + half * T::kBits / 4) * scale;
+        targets[half][panel * kPanelWords] = bit_cast<Word16>(Chunk<BF16, 8>::encode(x));
       }
-    });
+    }
+    if (End == C::kPanels && has_tail()) {
+      targets[0][rows_.coded_panels * kPanelWords] = words[End - 1];
+      targets[1][rows_.coded_panels * kPanelWords] = words[End];
+    }
   }
 
   // Starts copying the first panels of the item's rows. What the query lacks is zeros.
-  template <uint32_t Rows, class Tile>
+  template <uint32_t Panels, class Tile>
   __device__ __forceinline__ void copy_query(Tile& tile) const {
+    const uint32_t word = lane() % 8;
     JAXKV_NO_UNROLL
-    for (uint32_t row = 4 * warp_ + lane_here() / 8; row < Rows; row += 4 * kLoaderWarps) {
-      const char* source = a.query + uint64_t{work_.query_row(a, row)} * a.key.width * 2;
-      const uint32_t words = row < work_.rows ? 8 * rows_.panels : 0;
-      _Pragma("unroll 2") for (uint32_t word = lane_here() % 8; word < Tile::kWidth / 8;
-                               word += 8) {
-        if (alignment(a.query) == 16) {
-          copy_or_clear<16>(tile.address(row, word), source + 16 * word, word < words);
-        } else {
-          using Eight = Chunk<BF16, 8>;
-          tile.at(row, word) =
-              bit_cast<Word16>(word < words ? Eight::load(source + 16 * word, 2, false) : Eight{});
+    for (uint32_t row = 4 * warp_ + lane() / 8; row < C::kRows; row += 4 * C::kLoaders) {
+      const char* source = a.query + uint64_t{work_.query_row(a, row)} * a.key.width * 2 + 16 * word;
+      const uint32_t panels = row < work_.rows ? rows_.panels : 0, target = tile.address(row, word);
+      if (alignment(a.query) == 16) {
+        JAXKV_UNROLL
+        for (uint32_t i = 0; i < Panels; ++i) {
+          copy_or_clear<16>(target + i * Tile::kPanelBytes, source + 128 * i, i < panels);
         }
+        continue;
+      }
+      JAXKV_NO_UNROLL
+      for (uint32_t i = 0; i < Panels; ++i) {
+        using Eight = Chunk<BF16, 8>;
+        tile.at(row, 8 * i + word) =
+            bit_cast<Word16>(i < panels ? Eight::load(source + 128 * i, 2, false) : Eight{});
       }
     }
   }
 
  private:
-  __device__ uint32_t position(uint32_t step) const {
-    return work_.origin + step * C::kKeys + warp_ * kTokens + lane() % kTokens;
+  template <class T>
+  __device__ __forceinline__ static Floats<8> decode(const uint32_t* codes) {
+    if constexpr (T::kBits == 4) {
+      return Chunk<T, 8>{{codes[0]}}.decode();
+    } else {
+      Chunk<F16, 8> halves;
+      widen<T, false>(codes[0], halves.words[0], halves.words[1]);
+      widen<T, false>(codes[1], halves.words[2], halves.words[3]);
+      return halves.decode();
+    }
   }
-  __device__ static const char* of_token(const char* own, uint32_t token) {
-    return reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, uintptr_t(own), token));
+
+  __device__ bool is_coded(uint32_t panel) const {
+    return panel + 1 < C::kLeastPanels || panel < rows_.coded_panels;
+  }
+  __device__ bool has_tail() const { return rows_.coded_panels < rows_.panels; }
+
+  __device__ uint32_t position(uint32_t step) const {
+    return work_.origin + step * C::kKeys + 8 * warp_ + lane() / 4;
   }
 
   const AttentionParams& a;

@@ -5,12 +5,13 @@
 // columns of V. Two stages and the products take 88 KiB of shared memory.
 #include "attention/epilogue.h"
 #include "attention/latent/gather.h"
+#include "attention/latent/softmax.h"
 #include "attention/latent/work.h"
 
 namespace jaxkv {
 namespace {
 
-constexpr uint32_t kWarps = kLoaderWarps, kRows = 16, kKeys = 32;
+constexpr uint32_t kWarps = 4, kRows = 16, kKeys = 32;
 constexpr uint32_t kColumns = kValuePanels * kPanel / kWarps;
 
 using Tile = Swizzled<kKeys, kMostPanels * kPanel>;
@@ -21,6 +22,7 @@ struct SharedStorage {
   float4 products[kWarps][kKeys / 8][kWarp];
   KeyInfo<C> info[2];
   Work work;
+  LatentQueue<C> queue;
 };
 
 template <class C>
@@ -37,23 +39,30 @@ class Mainloop {
   __device__ __forceinline__ void run() {
     const Work& work = shared_.work;
     uint32_t block = gather_.look_up(0);
-    gather_.template copy_query<kRows>(shared_.tiles[1]);
+    gather_.template copy_query<kMostPanels>(shared_.tiles[1]);
     // Each round loads one tile while it attends to the tile before.
     JAXKV_NO_UNROLL
     for (uint32_t next = 0, steps = uniform(work.steps); next <= steps; ++next) {
       Tile& tile = shared_.tiles[next % 2];
-      typename Gather<C>::template Codes<kMostPanels> codes;
+      typename Gather<C>::Codes codes{};
       if (next == 1) read_query();
       if (next < steps) {
-        const auto tokens = gather_.locate(next, block);
+        const auto token = gather_.locate(next, block);
         block = gather_.look_up(next + 1);
-        if constexpr (C::kCoded) gather_.template fetch<0, kMostPanels>(codes, tokens);
-        gather_.template copy<0, kMostPanels>(tile, tokens);
-        gather_.note_live(shared_.info[next % 2], tokens);
+        if constexpr (C::kCoded) {
+          visit<4, 8>(a.key.code, [&](auto code) {
+            gather_.template fetch<decltype(code), 0, kMostPanels>(codes, token);
+          });
+        } else {
+          gather_.template copy<0, kMostPanels>(tile, token);
+        }
+        gather_.note_live(shared_.info[next % 2], token.live);
       }
       if (next > 0) attend(next - 1);
-      if constexpr (C::kCoded) {
-        if (next < steps) gather_.template fill<0, kMostPanels>(tile, codes);
+      if (C::kCoded && next < steps) {
+        visit<4, 8>(a.key.code, [&](auto code) {
+          gather_.template fill<decltype(code), 0, kMostPanels>(tile, codes.words, codes.scales);
+        });
       }
       await_all_copies();
       __syncthreads();
@@ -150,11 +159,15 @@ class Mainloop {
 template <class C>
 __global__ void __launch_bounds__(kWarps* kWarp, 2)
     latent_sm80_kernel(const __grid_constant__ AttentionParams a,
-                       const __grid_constant__ LatentRows rows) {
+                       const __grid_constant__ LatentRows rows, Sharing sharing) {
   auto& shared = shared_storage<SharedStorage<C>>();
-  await_schedule();
+  shared.queue.begin(sharing);
+  if (C::kCoded && rows.panels < kValuePanels) {  // `fill` leaves the further panels alone.
+    auto* words = reinterpret_cast<Word16*>(shared.tiles);
+    for (uint32_t i = threadIdx.x; i < sizeof shared.tiles / 16; i += blockDim.x) words[i] = {};
+  }
   for (const Work* last = nullptr;; last = &shared.work) {
-    if (uniform(threadIdx.x < kWarp)) draw_item<C>(a, last, shared.work);
+    if (uniform(threadIdx.x < kWarp)) shared.queue.next(a, sharing, last, shared.work);
     __syncthreads();
     if (uniform(shared.work.rows) == 0) return;
     Mainloop<C>(a, rows, shared).run();
@@ -164,7 +177,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
 
 template <class Type, bool Coded>
 void launch_for(const AttentionParams& a, Stream stream) {
-  using C = LatentShape<Type, Coded, kRows, kKeys>;
+  using C = LatentShape<Type, Coded, kRows, kKeys, 1, kMostPanels>;
   static_assert(sizeof(SharedStorage<C>) <= 99 << 10, "the least that these GPUs allow");
   launch_latent<C>(latent_sm80_kernel<C>, kWarps * kWarp, sizeof(SharedStorage<C>), stream, a);
 }

@@ -1,104 +1,150 @@
-// What both latent kernels do with an item, but for its loads and products.
+// How the latent kernels share a call's work among thread blocks.
 #pragma once
 
+#include <algorithm>
+
+#include "attention/even_split.h"
 #include "attention/latent/rows.h"
-#include "attention/softmax.h"
 
 namespace jaxkv {
 
-// Rows of `Type`, or of codes that become that type, in tiles of this size.
-template <class Type, bool Coded, uint32_t Rows, uint32_t Keys>
+// Rows of `Type`, or of codes that become that type, in tiles of this size. A row has from
+// `LeastPanels` to `Panels` panels.
+template <class Type, bool Coded, uint32_t Rows, uint32_t Keys, uint32_t LeastPanels, uint32_t Panels>
 struct LatentShape {
   using Key = Type;
   using Value = Type;
   static constexpr bool kCoded = Coded;
-  static constexpr bool kQuantized = false;  // for the softmax, which sees no scales
+  static constexpr bool kQuantized = false;  // as far as the softmax knows
   static constexpr uint32_t kRows = Rows, kKeys = Keys;
+  static constexpr uint32_t kLeastPanels = LeastPanels, kPanels = Panels;
+  static constexpr uint32_t kLoaders = Keys / 8;  // warps
 };
 
-// One warp draws an item. A list of slots often ends in padding, which then takes no steps.
+// But for `kScheduled`, the grid is a sequence's tiles of rows by the splits. The tiles thus read
+// the same keys at the same time.
+enum class Sharing {
+  kScheduled,  // prompts, as schedule.h describes
+  kEven,       // decodes, as even_split.h does
+  kInTurn,     // many lists of slots, each of them whole
+};
+
+// In shared memory. One warp draws the items.
 template <class C>
-__device__ __forceinline__ void draw_item(const AttentionParams& a, const Work* last, Work& work) {
-  WorkQueue<C::kRows, C::kKeys, true>::next(a, last, work);
-  __syncwarp();
-  if (a.lengths || uniform(work.rows) == 0) return;
-  constexpr uint32_t kAtOnce = 4;
-  const int32_t* slots = a.entry_at(work.sequence.index, work.origin);
-  const uint32_t count = work.end - work.origin;
-  if (32 * lane() < count) prefetch_to_l1(slots + 32 * lane());
-  uint32_t steps = work.steps, used = 0;
-  for (; steps > 1 && !used; steps -= min(steps - 1, kAtOnce)) {
-    JAXKV_UNROLL
-    for (uint32_t i = 0; i < kAtOnce * C::kKeys; i += kWarp) {
-      const uint32_t at = steps * C::kKeys - 1 - i - lane();
-      const uint32_t slot = at < count ? __ldg(slots + at) : kNoSlot;
-      used = max(used, slot < a.num_blocks ? at / C::kKeys + 1 : 0);
+class LatentQueue {
+ public:
+  // The kernel's first call. A flat batch's decodes start as the prompts' thread blocks end.
+  __device__ __forceinline__ static void begin(Sharing sharing) {
+    sharing == Sharing::kScheduled ? await_schedule() : let_next_kernel_start();
+  }
+
+  // `last` is what the call before gave, or null at first. It may be `work` itself.
+  __device__ __forceinline__ void next(const AttentionParams& a, Sharing sharing, const Work* last,
+                                       Work& work) {
+    if (sharing == Sharing::kScheduled) {
+      WorkQueue<C::kRows, C::kKeys>::next(a, last, work);
+    } else {
+      Segment segment;
+      const bool found = sharing == Sharing::kEven ? next_even(a, !last, segment)
+                                                   : next_in_turn(a, last, segment);
+      __syncwarp();
+      if (lane() == 0) found ? describe(a, segment, work) : void(work.rows = 0);
+      // What follows waits for this kernel alone, so it must outlast the one before.
+      if (!found && blockIdx.x + blockIdx.y == 0) await_previous_kernel();
     }
-    used = __reduce_max_sync(kWholeWarp, used);
-  }
-  __syncwarp();
-  if (lane() == 0) work.steps = max(used, 1u);
-}
-
-template <class C>
-struct LatentSoftmax : Softmax<C> {
-  using Base = Softmax<C>;
-
-  __device__ explicit LatentSoftmax(const Work& work) {
-    this->start_row(0, work.sequence.scale);
-    this->start_row(1, work.sequence.scale);
+    __syncwarp();
+    if (!a.lengths && uniform(work.rows > 0 && work.steps > kAtOnce)) drop_padding(a, work);
   }
 
-  // Whether a step's products need nothing before `weigh`.
-  __device__ __forceinline__ static bool is_plain(const AttentionParams& a, const Work& work,
-                                                  const KeyInfo<C>& info, uint32_t step) {
-    return Base::sees_all(work, info, work.origin + step * C::kKeys) &
-           (uniform(work.sequence.scale < 0) == 0) & (a.soft_cap == 0);
+ private:
+  static constexpr uint32_t kAtOnce = 4;  // steps that `drop_padding` looks at
+
+  __device__ __forceinline__ bool next_even(const AttentionParams& a, bool first, Segment& s) {
+    if (a.starts && !Schedule(a).header->has_decodes) return false;
+    auto even = first ? EvenSplit<C::kKeys>(a, blockIdx.y, gridDim.y, 1) : even_;
+    const bool found = even.next(a, s);
+    __syncwarp();
+    if (lane() > 0) return found;
+    even_ = even;
+    if (found && blockIdx.x == 0 && blockIdx.y == s.splits.first) {
+      Schedule(a).split_ranges[s.sequence.index] = s.splits;
+    }
+    return found;
   }
 
-  __device__ __forceinline__ void prepare(const AttentionParams& a, const Work& work,
-                                          const KeyInfo<C>& info, uint32_t first_row, uint32_t step,
-                                          typename Base::Scores& x) const {
-    if (work.sequence.scale < 0) {
+  __device__ static bool next_in_turn(const AttentionParams& a, const Work* last, Segment& s) {
+    const uint32_t b = last ? last->sequence.index + gridDim.y : blockIdx.y;
+    if (b < a.batch) s = {a.sequence(b), 0, a.capacity(), {}};
+    return b < a.batch;
+  }
+
+  // The cache has one head, and there is no tree.
+  __device__ __forceinline__ static void describe(const AttentionParams& a, const Segment& segment,
+                                                  Work& work) {
+    const Sequence& s = work.sequence = segment.sequence;
+    const uint32_t end = min(segment.end, s.end), begin = min(segment.begin, end);
+    const uint32_t length = s.prefix + s.tokens, first_row = blockIdx.x * C::kRows;
+    work.origin = work.begin = begin, work.item_end = work.end = end;
+    work.steps = max((end - begin + C::kKeys - 1) / C::kKeys, 1u);
+    work.common_begin = length - min(s.window, length), work.common_end = max(s.prefix + 1, 0);
+    work.rows = min(s.tokens * a.group.value - first_row, C::kRows);
+    work.first_row = first_row, work.head = 0, work.resumes = false;
+    work.split = blockIdx.y - segment.splits.first;
+    work.splits = segment.splits.last - segment.splits.first + 1;
+    work.first_partial = partial_index(a, blockIdx.y, work.split == 0) + first_row;
+    work.partial_step = 1;
+    work.codes[0] = a.key.codes.data + s.layer * a.key.codes.layer_stride;
+    work.scales[0] = a.key.scales.data + s.layer * a.key.scales.layer_stride;
+  }
+
+  // A list of slots often ends in padding, which then takes no steps.
+  __device__ __forceinline__ static void drop_padding(const AttentionParams& a, Work& work) {
+    const int32_t* slots = a.entry_at(work.sequence.index, work.origin);
+    const uint32_t count = work.end - work.origin;
+    if (32 * lane() < count) prefetch_to_l1(slots + 32 * lane());
+    uint32_t steps = work.steps, used = 0;
+    for (; steps > 1 && !used; steps -= min(steps - 1, kAtOnce)) {
       JAXKV_UNROLL
-      for (float& product : x) product = -product;
+      for (uint32_t i = 0; i < kAtOnce * C::kKeys; i += kWarp) {
+        const uint32_t at = steps * C::kKeys - 1 - i - lane();
+        const uint32_t slot = at < count ? __ldg(slots + at) : kNoSlot;
+        used = max(used, slot < a.num_blocks ? at / C::kKeys + 1 : 0);
+      }
+      used = __reduce_max_sync(kWholeWarp, used);
     }
-    this->cap(a, x);
-    Base::mask(a, work, info, first_row, work.origin + step * C::kKeys, x);
+    __syncwarp();
+    if (lane() == 0) work.steps = max(used, 1u);
   }
-};
 
-// The splits that finish soonest if each of `items` has `steps`, and costs `overhead` steps more.
-inline uint32_t even_splits(uint32_t items, uint32_t steps, uint32_t overhead, uint32_t blocks,
-                            uint32_t most) {
-  uint32_t best = 1;
-  int64_t least_time = ceil_div(items, blocks) * (steps + overhead);
-  for (uint32_t splits = 2; splits <= least(least(steps, most), 64u); ++splits) {
-    const int64_t rounds = ceil_div(int64_t{items} * splits, blocks);
-    const int64_t time = rounds * (ceil_div(steps, splits) + overhead) + overhead;
-    if (time < least_time) best = splits, least_time = time;
-  }
-  return best;
-}
+  EvenSplit<C::kKeys> even_;
+};
 
 template <class C, class Kernel>
 void launch_latent(Kernel kernel, uint32_t threads, size_t shared_bytes, Stream stream,
                    AttentionParams a) {
   const LatentRows rows = *LatentRows::of(a);
-  if (a.lengths) {
-    return launch_scheduled(kernel, C::kRows, C::kKeys, threads, shared_bytes, stream, a, rows);
+  const bool has_prompts = a.starts || !a.decode_tokens;
+  // A flat batch's decodes are the sequences that fill no more tiles than one token does.
+  if (a.starts) a.decode_tokens = least(a.decode_tokens, greatest(C::kRows / a.group.value, 1u));
+  if (has_prompts) {
+    start_scheduled(kernel, C::kRows, C::kKeys, threads, shared_bytes, stream, a, rows,
+                    Sharing::kScheduled);
   }
-  const uint32_t blocks = persistent_blocks(kernel, C::kRows, threads, shared_bytes, a);
-  const uint32_t items = a.batch * a.heads() * ceil_div(a.group.value, C::kRows);
-  const uint32_t most = a.partial_rows / (a.batch * a.query_heads());
-  a.even_splits = even_splits(items, ceil_div(a.capacity(), C::kKeys), 2, blocks, most);
-  if (getenv("SPLITS")) a.even_splits = atoi(getenv("SPLITS"));
-  if (a.batch_invariant && a.even_splits > 1) {
-    const uint32_t segments = ceil_div(a.capacity(), kSegment);
-    a.even_splits = segments <= least<uint32_t>(most, UINT16_MAX) ? segments : 1;
+  if (a.decode_tokens) {
+    const uint32_t tiles = ceil_div(rows_per_sequence(a), C::kRows);
+    const uint32_t most = least<int64_t>(a.decode_rows / 2 / rows_per_sequence(a),
+                                         a.batch * ceil_div(a.capacity(), C::kKeys));
+    uint32_t splits =
+        std::clamp(resident_blocks(kernel, threads, shared_bytes) / tiles, 1u, most);
+    if (getenv("SPLITS")) splits = atoi(getenv("SPLITS"));
+    const Sharing sharing = a.lengths || a.batch < 8 * splits ? Sharing::kEven : Sharing::kInTurn;
+    AttentionParams decodes = a;
+    decodes.partials = a.decode_partials;
+    launch_with(has_prompts && can_start_early(kernel), kernel,
+                {{tiles, splits}, threads, shared_bytes}, stream, decodes, rows, sharing);
+    if (sharing == Sharing::kEven && splits > 1) launch_merge_splits(a, splits, stream);
   }
-  launch(kernel, {least(blocks, items * a.even_splits), threads, shared_bytes}, stream, a, rows);
-  if (a.even_splits > 1) launch_merge(a, stream);
+  if (has_prompts) launch_merge(a, stream);
 }
 
 }  // namespace jaxkv

@@ -6,6 +6,8 @@
 
 namespace jaxkv {
 
+constexpr uint32_t kLoaderWarps = 4;  // that fill a tile, each a quarter of its rows
+
 // Stands for every one-byte code, which only the loader tells apart.
 struct AnyByte {
   static constexpr int kBits = 8;

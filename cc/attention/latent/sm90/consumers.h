@@ -25,7 +25,7 @@ class Consumer {
   }
 
  private:
-  static constexpr uint32_t kExtraSteps = 4 * (C::kPanels - kValuePanels);
+  static constexpr uint32_t kExtraSteps = 4 * (C::kPanels - C::kQueryPanels);
   using Scores = typename Softmax<C>::Scores;
   using Weights = typename Softmax<C>::Weights;
   using Extra = uint32_t[kExtraSteps ? kExtraSteps : 1][4];
@@ -34,6 +34,7 @@ class Consumer {
   __device__ static uint32_t row(int r) { return 16 * warp() + lane() / 4 + 8 * r; }
 
   __device__ __forceinline__ void score_item(const Work& work) {
+    if (alignment(a.query) < 16) fence_for_wgmma();
     Extra extra;
     read_extra(work, extra);
     LatentSoftmax<C> softmax(work);
@@ -42,7 +43,7 @@ class Consumer {
       const uint32_t stage = uniform(at_.stage());
       const KeyInfo<C>& info = shared_.info[stage];
       Scores scores;
-      start_scores(shared_.tiles[stage], extra, scores);
+      start_scores(stage, extra, scores);
       const bool plain = softmax.is_plain(a, work, info, step);
       await_products<0>(scores);
       if (step + 1 == steps) shared_.query_ring.release({});
@@ -50,9 +51,15 @@ class Consumer {
       softmax.weigh(a, scores);
       Weights weights;
       softmax.pack(scores, weights);
-      pass_on(stage, weights, softmax.sums, step + 1 == steps);
       if (softmax.changed_units()) softmax.rescale(sums_);
-      add_values(stage, 0, [&](uint32_t key) { return weights + key / 4; });
+#ifdef PASS_FIRST
+      pass_on(stage, weights, softmax.sums, step + 1 == steps);
+#endif
+      start_values(stage, 0, [&](uint32_t key) { return weights + key / 4; });
+#ifndef PASS_FIRST
+      pass_on(stage, weights, softmax.sums, step + 1 == steps);
+#endif
+      await_products<0>(sums_);
       shared_.left_ring.release(at_);
     }
     write(work, 0, softmax.sums);
@@ -73,15 +80,16 @@ class Consumer {
         softmax.sums[r] = {sum.unit, lane() % 4 ? 0 : sum.total};
       }
       if (softmax.changed_units()) softmax.rescale(sums_);
-      const Descriptor weights(address(stage, kWeightsPanel));
-      add_values(stage, kHalf, [&](uint32_t key) { return weights + 2 * key; });
+      const Descriptor weights(address(stage, C::kWeightsPanel));
+      start_values(stage, kHalf, [&](uint32_t key) { return weights + 2 * key; });
+      await_products<0>(sums_);
       shared_.right_ring.release(at_);
     }
     write(work, kHalf, softmax.sums);
   }
 
   __device__ uint32_t address(uint32_t stage, uint32_t panel) const {
-    return shared_address(&shared_.tiles[stage]) + panel * Tile::kPanelBytes;
+    return shared_address(&shared_.tiles[stage]) + panel * kPanelBytes;
   }
 
   // The query's panels that do not fit in shared memory.
@@ -92,7 +100,7 @@ class Consumer {
         const auto* values = reinterpret_cast<const uint16_t*>(a.query) + kValuePanels * kPanel +
                              uint64_t{work.query_row(a, row(r))} * a.key.width + lane() % 4 * 2;
         JAXKV_UNROLL
-        for (uint32_t i = 0; i < 2 * kExtraSteps; ++i) {
+        for (uint32_t i = 0; i != 2 * kExtraSteps; ++i) {
           extra[i / 2][i % 2 * 2 + r] = row(r) < work.rows ? pair_at(values + 8 * i) : 0;
         }
       }
@@ -104,22 +112,28 @@ class Consumer {
     }
   }
 
-  __device__ __forceinline__ void start_scores(const Tile& tile, const Extra& extra, Scores& x) {
-    const Descriptor query(shared_address(&shared_.query)), keys(shared_address(&tile));
-    shared_.left_ring.await(at_);
+  // The fence is here, as in a producer it would wait for the loads that are under way.
+  __device__ __forceinline__ void await_half(Ring<kStages, !C::kCoded>& ring) {
+    ring.await(at_);
+    if (C::kCoded) fence_for_wgmma();
+  }
+
+  __device__ __forceinline__ void start_scores(uint32_t stage, const Extra& extra, Scores& x) {
+    const Descriptor query(shared_address(&shared_.query)), keys(address(stage, 0));
+    await_half(shared_.left_ring);
     begin_products(x);
     JAXKV_UNROLL
     for (uint32_t i = 0; i < 4 * C::kPanels; ++i) {
-      const uint32_t offset = i / 4 * Tile::kPanelBytes + i % 4 * 32;
+      const uint32_t offset = i / 4 * kPanelBytes + i % 4 * 32;
       if (i == 4 * kHalf) {
         close_products();
-        shared_.right_ring.await(at_);
+        await_half(shared_.right_ring);
         begin_products(x);
       }
-      if (i < 4 * kValuePanels) {
+      if (i < 4 * C::kQueryPanels) {
         wgmma<BF16>(x, query + offset, keys + offset, i > 0);
       } else {
-        wgmma<BF16, false>(x, extra[i - 4 * kValuePanels], keys + offset, true);
+        wgmma<BF16, false>(x, extra[i - 4 * C::kQueryPanels], keys + offset, true);
       }
     }
     close_products();
@@ -127,12 +141,12 @@ class Consumer {
 
   __device__ __forceinline__ void pass_on(uint32_t stage, const Weights& weights,
                                           const SoftmaxSum (&shares)[2], bool last) {
-    // The widest rows fill the weights' panel, which other warps may still be reading.
-    if (C::kPanels > kWeightsPanel) sync_named(kScorerBarrier, kWarpgroup);
-    Tile& tile = shared_.tiles[stage];
+    // Wider rows fill the weights' panel, which other warps may still be reading.
+    if (C::kPanels > C::kWeightsPanel) sync_named(kScorerBarrier, kWarpgroup);
+    auto& tile = shared_.tiles[stage];
     JAXKV_UNROLL
     for (uint32_t i = 0; i < kKeys / 4; ++i) {
-      tile.at(row(i % 2), 8 * kWeightsPanel + i / 2).words[lane() % 4] = weights[i];
+      tile.at(row(i % 2), 8 * C::kWeightsPanel + i / 2).words[lane() % 4] = weights[i];
     }
     JAXKV_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -145,15 +159,19 @@ class Consumer {
   }
 
   template <class F>
-  __device__ __forceinline__ void add_values(uint32_t stage, uint32_t panel, F weights_of) {
-    const Descriptor values(address(stage, panel), Tile::kPanelBytes);
+  __device__ __forceinline__ void start_values(uint32_t stage, uint32_t panel, F weights_of) {
+    const Descriptor values(address(stage, panel), kPanelBytes);
     begin_products(sums_);
     JAXKV_UNROLL
     for (uint32_t key = 0; key < kKeys; key += 16) {
-      wgmma<BF16, true>(sums_, weights_of(key), values + key * 128, true);
+      // One product of 256 columns needs more registers than a thread starts with.
+      JAXKV_UNROLL
+      for (uint32_t i = 0; i < kHalf; i += 2) {
+        auto& sums = *reinterpret_cast<float(*)[kPanel]>(sums_ + i * kPanel / 2);
+        wgmma<BF16, true>(sums, weights_of(key), values + i * kPanelBytes + key * 128, true);
+      }
     }
     close_products();
-    await_products<0>(sums_);
   }
 
   __device__ __forceinline__ void write(const Work& work, uint32_t panel,

@@ -1,7 +1,7 @@
 // Attention over latent rows with `wgmma`, for Hopper: dense or sparse, in any format.
 //
 // A thread block fills a multiprocessor, and a tile is 64 rows by 64 keys. The sums of V take half
-// of its registers, so two warpgroups share them by columns (consumers.h). A third loads one tile
+// of its registers, so two warpgroups share them by columns (consumers.h). Two more load one tile
 // while they work on the other (producer.h). The query takes 64 KiB of shared memory, and the two
 // tiles 160.
 #include "attention/latent/sm90/consumers.h"
@@ -12,22 +12,22 @@ namespace latent {
 namespace {
 
 template <class C>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1)
+__global__ void __launch_bounds__(kThreads, 1)
     latent_sm90_kernel(const __grid_constant__ AttentionParams a,
-                       const __grid_constant__ LatentRows rows) {
+                       const __grid_constant__ LatentRows rows, Sharing sharing) {
   auto& shared = shared_storage<SharedStorage<C>>();
   const uint32_t warpgroup = uniform(threadIdx.x / kWarpgroup);
   if (threadIdx.x == 0) shared.init();
   __syncthreads();
-  await_schedule();
-  if (warpgroup == 0) {
+  shared.queue.begin(sharing);
+  if (warpgroup < kProducers) {
     give_up_registers<C::kProducerRegisters>();
-    Producer<C>(a, rows, shared).run();
-  } else if (warpgroup == 1) {
+    Producer<C>(a, rows, shared).run(sharing);
+  } else if (warpgroup == kProducers) {
     take_registers<C::kScorerRegisters>();
     Consumer<C>(a, shared).template run<true>();
   } else {
-    give_up_registers<C::kSummerRegisters>();
+    take_registers<C::kSummerRegisters>();
     Consumer<C>(a, shared).template run<false>();
   }
 }
@@ -37,7 +37,7 @@ void launch_for(const AttentionParams& a, Stream stream) {
   auto launch_shape = [&](auto shape) {
     using C = decltype(shape);
     static_assert(sizeof(SharedStorage<C>) <= 227 << 10);
-    launch_latent<C>(latent_sm90_kernel<C>, 3 * kWarpgroup, sizeof(SharedStorage<C>), stream, a);
+    launch_latent<C>(latent_sm90_kernel<C>, kThreads, sizeof(SharedStorage<C>), stream, a);
   };
   bits_of(a.key.code) < 16 ? launch_shape(Sm90<true, Panels>{})
                            : launch_shape(Sm90<false, Panels>{});
@@ -47,9 +47,13 @@ void launch_for(const AttentionParams& a, Stream stream) {
 }  // namespace latent
 
 void attend_latent_sm90(const AttentionParams& a, Stream stream) {
+#ifdef ONLY9
+  latent::launch_for<9>(a, stream);
+#else
   a.key.width <= 8 * kPanel   ? latent::launch_for<8>(a, stream)
   : a.key.width <= 9 * kPanel ? latent::launch_for<9>(a, stream)
                               : latent::launch_for<10>(a, stream);
+#endif
 }
 
 }  // namespace jaxkv

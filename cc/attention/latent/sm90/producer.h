@@ -1,4 +1,4 @@
-// The warpgroup that draws items, and keeps their queries and latent rows coming.
+// The warpgroups that draw items, and keep their queries and latent rows coming.
 #pragma once
 
 #include "attention/latent/gather.h"
@@ -12,11 +12,12 @@ class Producer {
   __device__ Producer(const AttentionParams& a, const LatentRows& rows, SharedStorage<C>& shared)
       : a(a), rows_(rows), shared_(shared), warp_(uniform(threadIdx.x / kWarp)) {}
 
-  __device__ __forceinline__ void run() {
+  __device__ __forceinline__ void run(Sharing sharing) {
     for (uint32_t item = 0;; ++item) {
       Work& work = shared_.work[item % 4];
-      if (warp_ == 0) draw_item<C>(a, item ? &shared_.work[(item - 1) % 4] : nullptr, work);
-      sync_named(kProducerBarrier, kWarpgroup);
+      const Work* last = item ? &shared_.work[(item - 1) % 4] : nullptr;
+      if (warp_ == 0) shared_.queue.next(a, sharing, last, work);
+      sync_named(kProducerBarrier, kProducers * kWarpgroup);
       if (uniform(work.rows) > 0) {
         send_item(work, item);
         continue;
@@ -28,57 +29,90 @@ class Producer {
   }
 
  private:
-  static constexpr uint32_t kExtra = C::kPanels - kValuePanels;
+  using Token = typename Gather<C>::Token;
 
   __device__ __forceinline__ void send_item(const Work& work, uint32_t item) {
     const Gather<C> gather(a, rows_, work, warp_);
-    typename Gather<C>::template Codes<kHalf> left, right;
-    uint32_t block = gather.look_up(1);
-    auto now = gather.locate(0, gather.look_up(0));
-    if constexpr (C::kCoded) {
-      gather.template fetch<0, kHalf>(left, now);
-      gather.template fetch<kHalf, kHalf>(right, now);
-    }
-    if (item > 0) gather.prefetch(now);
+    const uint32_t entries[2] = {gather.look_up(0), gather.look_up(1)};
     shared_.query_ring.acquire({item % 2});
-    gather.template copy_query<kRows>(shared_.query);
-    if (alignment(a.query) < 16) fence_for_wgmma();
+    gather.template copy_query<C::kQueryPanels>(shared_.query);
     shared_.query_ring.commit({});
-
-    const uint32_t lead = 1 + (rows_.tune >> 2 & 3);
-    uint32_t ahead = rows_.tune & 1 ? gather.look_up(lead) : 0;
-    JAXKV_NO_UNROLL
-    for (uint32_t step = 0, steps = uniform(work.steps); step < steps; ++step, at_.advance()) {
-      Tile& tile = shared_.tiles[at_.stage()];
-      const auto next = gather.locate(step + 1, block);
-      if (rows_.tune & 1) {
-        gather.prefetch(gather.locate(step + lead, ahead));
-        ahead = gather.look_up(step + lead + 1);
-      }
-      block = gather.look_up(step + 2);
-
-      shared_.left_ring.acquire(at_);
-      gather.note_live(shared_.info[at_.stage()], now);
-      gather.template copy<0, kHalf>(tile, now);
-      if constexpr (C::kCoded) gather.template fill<0, kHalf>(tile, left), fence_for_wgmma();
-      shared_.left_ring.commit(at_);
-      if constexpr (C::kCoded) gather.template fetch<0, kHalf>(left, next);
-
-      shared_.right_ring.acquire(at_);
-      gather.template copy<kHalf, C::kPanels>(tile, now);
-      if constexpr (C::kCoded) {
-        gather.template fill<kHalf, kHalf>(tile, right);
-        if (kExtra && rows_.coded_panels > kValuePanels) {  // No registers hold these in advance.
-          gather.template fetch<kValuePanels, kExtra>(right, now);
-          gather.template fill<kValuePanels, kExtra>(tile, right);
-        }
-        fence_for_wgmma();
-      }
-      shared_.right_ring.commit(at_);
-      if constexpr (C::kCoded) gather.template fetch<kHalf, kHalf>(right, next);
-      now = next;
+    const Token first = gather.locate(0, entries[0]);
+    const uint32_t steps = uniform(work.steps);
+    if constexpr (C::kCoded) {
+      visit<4, 8>(a.key.code,
+                  [&](auto code) { send_codes<decltype(code)>(gather, first, entries[1], steps); });
+    } else {
+      send_plain(gather, first, entries[1], steps);
     }
   }
+
+  // `entry` is always the table's for the next step.
+  __device__ __forceinline__ void send_plain(const Gather<C>& gather, Token token, uint32_t entry,
+                                             uint32_t steps) {
+    JAXKV_NO_UNROLL
+    for (uint32_t step = 0; step < steps; ++step, at_.advance()) {
+      auto& tile = shared_.tiles[at_.stage()];
+      shared_.left_ring.acquire(at_);
+      gather.note_live(shared_.info[at_.stage()], token.live);
+      gather.template copy<0, kHalf>(tile, token);
+      shared_.left_ring.commit(at_);
+      shared_.right_ring.acquire(at_);
+      gather.template copy<kHalf, C::kPanels>(tile, token);
+      shared_.right_ring.commit(at_);
+      token = gather.locate(step + 1, entry);
+      entry = gather.look_up(step + 2);
+    }
+  }
+
+#ifndef LATE
+  // Each half of the registers is fetched again as soon as it has been written.
+  template <class T>
+  __device__ __forceinline__ void send_codes(const Gather<C>& gather, Token token, uint32_t entry,
+                                             uint32_t steps) {
+    typename Gather<C>::Codes codes{};
+    gather.template fetch<T, 0, C::kPanels>(codes, token);
+    JAXKV_NO_UNROLL
+    for (uint32_t step = 0; step < steps; ++step, at_.advance()) {
+      auto& tile = shared_.tiles[at_.stage()];
+      const uint32_t scales = codes.scales;
+      shared_.left_ring.acquire(at_);
+      gather.note_live(shared_.info[at_.stage()], token.live);
+      gather.template fill<T, 0, kHalf>(tile, codes.words, scales);
+      shared_.left_ring.commit(at_);
+      token = gather.locate(step + 1, entry);
+      entry = gather.look_up(step + 2);
+      gather.template fetch<T, 0, kHalf>(codes, token);
+
+      shared_.right_ring.acquire(at_);
+      gather.template fill<T, kHalf, C::kPanels>(tile, codes.words, scales);
+      shared_.right_ring.commit(at_);
+      gather.template fetch<T, kHalf, C::kPanels>(codes, token);
+    }
+  }
+#else
+  template <class T>
+  __device__ __forceinline__ void send_codes(const Gather<C>& gather, Token token, uint32_t entry,
+                                             uint32_t steps) {
+    JAXKV_NO_UNROLL
+    for (uint32_t step = 0; step < steps; ++step, at_.advance()) {
+      auto& tile = shared_.tiles[at_.stage()];
+      typename Gather<C>::Codes codes{};
+      gather.template fetch<T, 0, C::kPanels>(codes, token);
+      const uint32_t live = token.live;
+      token = gather.locate(step + 1, entry);
+      entry = gather.look_up(step + 2);
+      gather.prefetch(token);
+      shared_.left_ring.acquire(at_);
+      gather.note_live(shared_.info[at_.stage()], live);
+      gather.template fill<T, 0, kHalf>(tile, codes.words, codes.scales);
+      shared_.left_ring.commit(at_);
+      shared_.right_ring.acquire(at_);
+      gather.template fill<T, kHalf, C::kPanels>(tile, codes.words, codes.scales);
+      shared_.right_ring.commit(at_);
+    }
+  }
+#endif
 
   const AttentionParams& a;
   const LatentRows& rows_;
