@@ -37,7 +37,7 @@ lint: $(VENV)/installed
 # One run for each tool and file, as the sanitizer cannot follow pytest's workers: use `make -j`.
 TOOLS ?= memcheck racecheck initcheck synccheck
 # These launch none of jaxkv's kernels, or test only how a handler reads its plan.
-NOT_SANITIZED = architectures build imports loaders plan_fields refusals
+NOT_SANITIZED = architectures build imports loaders plan_fields pool_cases pool_states refusals
 # These run on the CPU or in other processes, or spend their time in cuBLAS.
 NOT_SANITIZED += benchmarks ecosystem examples
 FILES ?= $(filter-out $(NOT_SANITIZED:%=test_%.py),$(notdir $(wildcard tests/*/test_*.py)))

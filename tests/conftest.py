@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 # Mesh tests use these CPU devices, also beside a GPU.
 jax.config.update("jax_num_cpu_devices", 8)
 
-pytest.register_assert_rewrite("attention_helpers", "helpers", "latent_helpers")
+pytest.register_assert_rewrite("attention_helpers", "helpers", "latent_helpers", "server_model")
 
 settings.register_profile(
     "quick",

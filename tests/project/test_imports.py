@@ -12,11 +12,11 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path for path in sorted(PACKAGE
 LEVELS = [
     {"layouts", "formats"},
     {"_cache"},
-    {"_xla"},
+    {"_xla", "_prefix"},
     {"_moves"},
     {"_tokens"},
     {"_attention", "_sparse"},
-    {"sparse", "testing"},
+    {"prefix", "sparse", "testing"},
     {"__init__"},
 ]
 UNSTABLE = re.compile(r"partial_eval\b|primitive_batchers|axis_context|effects=|jax\._src")

@@ -1,0 +1,1 @@
+"""`BlockPool`: plain Python that deals in block ids, and never touches a cache."""
