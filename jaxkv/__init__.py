@@ -20,6 +20,7 @@ from jaxkv._moves.copies import (
     transfer_tokens,
     zero_blocks,
 )
+from jaxkv._moves.files import load_blocks, save_blocks
 from jaxkv._moves.heads import gather_heads, scatter_heads
 from jaxkv._moves.overlap import with_transfers
 from jaxkv._tokens.convert import convert
@@ -45,11 +46,13 @@ __all__ = [
     "gather_heads",
     "layouts",
     "load",
+    "load_blocks",
     "load_raw",
     "merge_attention",
     "partition_specs",
     "prefix",
     "ragged_tokens",
+    "save_blocks",
     "scatter_heads",
     "slots_for",
     "sparse",
