@@ -83,7 +83,7 @@ def main() -> int:
     device = jax.devices()[0].device_kind
     print(f"{device}, JAX {jax.__version__}. (1.2x) means jaxkv has 1.2 times that speed.")
     if not on_gpu():
-        print("No GPU: sizes are tiny, so this checks the benchmarks and its times mean nothing.")
+        print("No GPU: only block_pool's times mean anything. The rest is checked at tiny sizes.")
 
     rows: list[dict[str, Any]] = []
     for subject in arguments.subjects or SUBJECTS:

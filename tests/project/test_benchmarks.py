@@ -23,7 +23,7 @@ def command(*arguments):
     return subprocess.run(
         [sys.executable, "-m", *map(str, arguments)],
         cwd=ROOT,
-        env={**os.environ, "JAX_PLATFORMS": "cpu"},
+        env={**os.environ, "JAX_PLATFORMS": "cpu", "JAXKV_BENCHMARK_BLOCKS": "11000"},
         capture_output=True,
         text=True,
     )

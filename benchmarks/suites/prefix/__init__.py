@@ -1,0 +1,1 @@
+"""The prefix cache, which runs on the CPU."""
