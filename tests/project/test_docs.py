@@ -61,6 +61,14 @@ def test_the_api_page_has_every_name_and_its_arguments():
             assert names == list(inspect.signature(value).parameters), name
 
 
+def test_the_api_page_has_every_method_of_the_block_pool():
+    text, pool = PAGES["api.md"].read_text(), jaxkv.prefix.BlockPool
+    for name in (x for x in dir(pool) if not x.startswith("_") and callable(getattr(pool, x))):
+        (shown,) = re.findall(rf"\| `{name}\((.*?)\)`", text)
+        names = ["self", *re.findall(r"(?:^|, )(\w+)", shown)]
+        assert names == list(inspect.signature(getattr(pool, name)).parameters), name
+
+
 def test_the_guide_lists_every_custom_call():
     listed = re.findall(r"`(jaxkv_\w+)`", PAGES["guide.md"].read_text())
     assert set(listed) >= set(jaxkv.build_info()["ffi_targets"])
