@@ -5,7 +5,7 @@ import pkgutil
 # In a checkout, this folder would hide the installed one, which holds the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxkv import formats, layouts, prefix, sparse, testing
+from jaxkv import formats, layouts, pages, prefix, sparse, testing
 from jaxkv._attention.attend import attend
 from jaxkv._attention.merge import merge_attention
 from jaxkv._attention.ragged import ragged_tokens
@@ -49,6 +49,7 @@ __all__ = [
     "load_blocks",
     "load_raw",
     "merge_attention",
+    "pages",
     "partition_specs",
     "prefix",
     "ragged_tokens",

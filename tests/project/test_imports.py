@@ -15,8 +15,8 @@ LEVELS = [
     {"_xla", "_prefix"},
     {"_moves"},
     {"_tokens"},
-    {"_attention", "_sparse"},
-    {"prefix", "sparse", "testing"},
+    {"_attention", "_pages", "_sparse"},
+    {"pages", "prefix", "sparse", "testing"},
     {"__init__"},
 ]
 UNSTABLE = re.compile(r"partial_eval\b|primitive_batchers|axis_context|effects=|jax\._src")

@@ -1,0 +1,1 @@
+"""The block allocator that runs inside `jit`."""
