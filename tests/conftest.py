@@ -14,7 +14,9 @@ from hypothesis import HealthCheck, settings
 # Mesh tests use these CPU devices, also beside a GPU.
 jax.config.update("jax_num_cpu_devices", 8)
 
-pytest.register_assert_rewrite("attention_helpers", "helpers", "latent_helpers", "server_model")
+pytest.register_assert_rewrite(
+    "attention_helpers", "helpers", "latent_helpers", "pages_helpers", "server_model"
+)
 
 settings.register_profile(
     "quick",
