@@ -48,7 +48,13 @@ class Llama:
         )
 
     def forward(
-        self, cache: jaxkv.Cache, tokens: jax.Array, positions: jax.Array, tables: jax.Array
+        self,
+        cache: jaxkv.Cache,
+        tokens: jax.Array,
+        positions: jax.Array,
+        tables: jax.Array,
+        *,
+        batch_invariant: bool = False,
     ) -> tuple[jaxkv.Cache, jax.Array]:
         """Appends `tokens` `[B, T]` to the cache and returns their hidden states.
 
@@ -56,7 +62,12 @@ class Llama:
         skips, so one compiled program serves every batch. `tables` `[B, M]` holds block ids.
         """
         slots = jaxkv.slots_for(tables, positions, cache.spec.block_size)
-        attend = functools.partial(jaxkv.attend, block_tables=tables, lengths=positions[:, -1] + 1)
+        attend = functools.partial(
+            jaxkv.attend,
+            block_tables=tables,
+            lengths=positions[:, -1] + 1,
+            batch_invariant=batch_invariant,
+        )
         return self._run_layers(cache, tokens, positions, slots, attend)
 
     def forward_ragged(
