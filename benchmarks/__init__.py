@@ -29,6 +29,7 @@ SUBJECTS = {
     "transfers": Subject("suites.moves.transfers", "Host transfers"),
     "overlap": Subject("suites.moves.overlap", "Transfers during a step"),
     "block_pool": Subject("suites.prefix.block_pool", "Prefix cache bookkeeping, on the CPU"),
+    "pages": Subject("suites.pages.extend", "The allocator inside jit"),
     "scaling": Subject("suites.tokens.scaling", "Scaling and compile time"),
     "swap_in": Subject("suites.sparse.swap_in", "Sparse swap-in"),
     "indexer": Subject("suites.sparse.indexer", "The indexer"),
