@@ -17,7 +17,7 @@ from reference.pages import Allocator
 import jaxkv
 from jaxkv import pages
 
-P, S, B, LENGTH = 9, 3, 4, 12
+P, S, B, LENGTH = 5, 3, 4, 12
 SPECS = [Spec("bf16", S=S, H=1), Spec("int8/block", S=S, H=2)]
 SLOTS = np.arange(P * S, dtype=np.int32).reshape(P, S)
 
@@ -26,7 +26,7 @@ WILD = [INT32_MIN, -1, INT32_MAX - 1, INT32_MAX]
 
 def per_row(usual):
     """Mostly of the usual values."""
-    return st.tuples(*[st.sampled_from([*usual] * (16 // len(usual) + 1) + WILD)] * B)
+    return st.tuples(*[st.sampled_from([*usual] * (32 // len(usual)) + WILD)] * B)
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -78,6 +78,12 @@ class Machine(RuleBasedStateMachine):
     @rule(positions=per_row(range(LENGTH + 2)))
     def drop_before(self, positions):
         self.call("drop_before", positions)
+
+    @rule(back=per_row([0, 1, 2, 3]), counts=per_row([1, 1, 2]))
+    def slide_roll_back_and_extend(self, back, counts):
+        self.drop_before(self.model.lengths)
+        self.truncate([min(n - x, INT32_MAX) for n, x in zip(self.model.lengths, back)])
+        self.extend(counts)
 
     def call(self, name, *arguments):
         self.state = getattr(pages, name)(self.state, *(ints(*x) for x in arguments))
