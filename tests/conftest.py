@@ -37,7 +37,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     config.addinivalue_line("markers", "large: needs gigabytes, a long time or most of the card")
-    config.addinivalue_line("markers", "long_context: attends to too many keys for racecheck")
+    config.addinivalue_line("markers", "long_context: attends to too much for racecheck")
     config.addinivalue_line("filterwarnings", "ignore::jaxkv.SlowPathWarning")
 
 

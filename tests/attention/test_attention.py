@@ -45,12 +45,20 @@ SPECS = [
 ]
 
 
-@pytest.mark.parametrize("spec", SPECS, ids=str)
+@pytest.mark.parametrize(
+    "spec",
+    [pytest.param(x, marks=[pytest.mark.long_context] * (x.D > 256)) for x in SPECS],
+    ids=str,
+)
 def test_formats_layouts_and_sizes(rng, spec):
     make_batch(rng, spec, T=2).check()
     ragged = make_batch(rng, spec, T=[0, 1, 37, 2, 50], padding=3)
     for kernel in KERNELS:
         ragged.check(kernel)
+
+
+def test_heads_too_wide_for_tensor_cores(rng):
+    make_batch(rng, BASE.but(H=1, D=272), lengths=[40], T=2).check()
 
 
 @pytest.mark.gpu

@@ -29,10 +29,10 @@ MODELS = [
     Case(latent(D=640, S=128), 17, RAGGED, "window soft_cap"),
     Case(latent("f16", 512, S=1), 64, 3, "mask", F16),
     Case(latent("e4m3", S=48, L=2), 1, 70, "layer sinks"),
-    Case(latent("e4m3/token", 640, S=7), 16, [1] * 5, "batch_invariant", F16),
+    Case(latent("e4m3/token", 640, S=7), 16, [1] * 5, "batch_invariant"),
     Case(latent("DSV32_656", L=2), 128, 1, "layer soft_cap"),
     Case(latent("DSV32_656", S=5), 16, RAGGED, "mask window"),
-    Case(latent("DSV4_584"), 64, [0, 1, 3, 2, 4], "window sinks", F16),
+    Case(latent("DSV4_584"), 64, [0, 1, 3, 2, 4], "window sinks"),
     Case(latent("DSV4_528", S=3), 17, 4, "batch_invariant"),
 ]
 """The rows of real models, which both tensor-core kernels serve."""
@@ -66,12 +66,32 @@ def test_formats_sizes_and_keywords(rng, kernel, case):
     batch.check(kernel, **case.keywords(rng, window=50, mask=mask))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kernel", "spec"),
+    [
+        *(("latent", latent("bf16", D)) for D in (512, 576, 640)),
+        *(("latent", latent(*x)) for x in (("DSV4_584",), ("DSV32_656",), ("int8/token", 640))),
+        *(("latent_sm80", latent(format)) for format in ("bf16", "f16", "DSV32_656")),
+    ],
+    ids=str,
+)
+def test_every_instance_of_the_latent_kernels(rng, kernel, spec):
+    """A chunk that goes round the buffers, beside a decode that is split."""
+    dtype = F16 if spec.format == "f16" else BF16
+    make_batch(rng, spec, [200, 70], [5, 1], 16, dtype, padding=1).check(kernel, **mla(spec))
+
+
 @pytest.mark.long_context
 @each_fast_kernel
 @pytest.mark.parametrize(
     ("format", "heads", "lengths", "T"),
-    [("bf16", 16, [3, 2500, 0, 700, *range(60, 70)], 1), ("DSV32_656", 65, [1100, 70], [3, 1])],
-    ids=["decodes", "drafts"],
+    [
+        ("bf16", 16, [3, 2500, 0, 700, *range(60, 70)], 1),
+        ("DSV32_656", 65, [1100, 70], [3, 1]),
+        ("e4m3/token", 16, [900, 5, 1300, 2000, 64], [1, 0, 9, 4, 1]),
+    ],
+    ids=["decodes", "drafts", "mixed"],
 )
 def test_split_keys_are_right_and_repeatable(rng, kernel, format, heads, lengths, T):
     batch = make_batch(rng, latent(format), lengths, T, heads)
@@ -80,6 +100,7 @@ def test_split_keys_are_right_and_repeatable(rng, kernel, format, heads, lengths
     assert_bytes(batch.check(kernel, **options), batch.run(kernel, return_lse=True, **options))
 
 
+@pytest.mark.long_context
 @each_fast_kernel
 def test_more_sequences_than_multiprocessors(rng, kernel):
     lengths = rng.integers(0, 9, 300).tolist()

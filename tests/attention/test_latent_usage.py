@@ -12,7 +12,7 @@ from attention_helpers import BASE, assert_close, make_batch
 from helpers import assert_bytes, to_cache
 from jax.experimental import checkify
 from latent_helpers import latent, make_selection, mla
-from reference import BF16, F32, Twin
+from reference import BF16, F16, F32, Twin
 
 import jaxkv
 from jaxkv import sparse
@@ -129,7 +129,8 @@ def lower_for_cuda(monkeypatch, attend, inputs):
 )
 def test_real_models_have_a_kernel(rng, monkeypatch, kind, spec):
     with warnings.catch_warnings(action="error", category=jaxkv.SlowPathWarning):
-        assert "@jaxkv_" in lower_for_cuda(monkeypatch, *make_call(rng, kind, spec))
+        call = make_call(rng, kind, spec, F16 if spec.format == "f16" else BF16)
+        assert "@jaxkv_attend" in lower_for_cuda(monkeypatch, *call)
 
 
 @each_call

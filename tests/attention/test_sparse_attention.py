@@ -29,7 +29,7 @@ MODELS = [
     Case(latent(), 128, (6,)),
     Case(latent(D=640, S=1), 16, (3, 2), "soft_cap"),
     Case(latent("f16", 512, S=7, L=2), 1, (140,), "layer sinks", F16),
-    Case(latent("e4m3", S=16), 64, (6, 1), "batch_invariant", F16),
+    Case(latent("e4m3", S=16), 64, (6, 1), "batch_invariant"),
     Case(latent("DSV32_656"), 16, (6, 1)),
     Case(latent("DSV32_656", S=3, L=2), 128, (6,), "layer sinks"),
     Case(latent("DSV4_584"), 64, (2, 3), "sinks"),
@@ -103,6 +103,15 @@ def test_split_lists_are_right_and_repeatable(rng, kernel, case):
     selection.query *= 2
     first = selection.check(kernel, **options)
     assert_bytes(selection.run(kernel, return_lse=True, **options), first)
+
+
+@pytest.mark.long_context
+@each_fast_kernel
+def test_a_prompt_with_many_lists_for_each_multiprocessor(rng, kernel):
+    selection = make_selection(rng, latent("DSV32_656"), K=330, heads=2)
+    expected, tokens = selection.expected(**mla(latent())), rng.integers(6, size=2500)
+    prompt = Selection(selection.query[tokens], selection.twin, selection.slots[tokens])
+    assert_close(prompt.run(kernel, **mla(latent())), expected[tokens])
 
 
 @pytest.mark.parametrize(
