@@ -89,7 +89,7 @@ def test_every_instance_of_the_latent_kernels(rng, kernel, spec):
     [
         ("bf16", 16, [3, 2500, 0, 700, *range(60, 70)], 1),
         ("DSV32_656", 65, [1100, 70], [3, 1]),
-        ("e4m3/token", 16, [900, 5, 1300, 2000, 64], [1, 0, 9, 4, 1]),
+        ("e4m3/token/pow2", 16, [900, 5, 1300, 2000, 64], [1, 0, 9, 4, 1]),
     ],
     ids=["decodes", "drafts", "mixed"],
 )

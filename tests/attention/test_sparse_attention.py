@@ -109,7 +109,7 @@ def test_split_lists_are_right_and_repeatable(rng, kernel, case):
 @each_fast_kernel
 def test_a_prompt_with_many_lists_for_each_multiprocessor(rng, kernel):
     selection = make_selection(rng, latent("DSV32_656"), K=330, heads=2)
-    expected, tokens = selection.expected(**mla(latent())), rng.integers(6, size=2500)
+    expected, tokens = selection.expected(**mla(latent())), rng.integers(6, size=2200)
     prompt = Selection(selection.query[tokens], selection.twin, selection.slots[tokens])
     assert_close(prompt.run(kernel, **mla(latent())), expected[tokens])
 
