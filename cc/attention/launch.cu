@@ -8,7 +8,7 @@ namespace {
 
 // The plan chose from shapes. A cache that is a slice of a larger array may still be misaligned.
 bool tensor_cores_serve(const AttentionParams& a) {
-  const bool latent = a.kernel == Kernel::kLatent || a.kernel == Kernel::kLatentSm80;
+  const bool latent = Kernel::kLatentSmall <= a.kernel && a.kernel <= Kernel::kLatentSm80;
   if (bits_of(a.type) != 16 || latent != a.latent) return false;
   return latent ? LatentRows::of(a).has_value() : KvPages::of(a).has_value();
 }
@@ -44,6 +44,7 @@ void attend(const AttentionParams& planned, Stream stream) {
       }
 #endif
       [[fallthrough]];
+    case Kernel::kLatentSmall:
     case Kernel::kLatentSm80:
       return attend_latent_sm80(a, stream);
     case Kernel::kGeneric:

@@ -11,7 +11,7 @@
 namespace jaxkv {
 
 // jaxkv/_attention/kernels.py says which calls each one serves.
-enum class Kernel { kDecode, kPrefill, kPrefillSm80, kLatent, kLatentSm80, kGeneric };
+enum class Kernel { kDecode, kPrefill, kPrefillSm80, kLatentSmall, kLatent, kLatentSm80, kGeneric };
 
 inline const char* name_of(Kernel kernel) {
   switch (kernel) {
@@ -21,6 +21,8 @@ inline const char* name_of(Kernel kernel) {
       return "prefill";
     case Kernel::kPrefillSm80:
       return "prefill_sm80";
+    case Kernel::kLatentSmall:
+      return "latent_small";
     case Kernel::kLatent:
       return "latent";
     case Kernel::kLatentSm80:

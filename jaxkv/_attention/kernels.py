@@ -20,6 +20,7 @@ class Request(NamedTuple):
     batch_invariant: bool
     views: list[KvView]  # of K and any V
     value_dim: int
+    work: int  # query tokens times heads, rounded up to 16, times the keys that each may see
 
 
 class Need(NamedTuple):
@@ -86,13 +87,18 @@ _DECODE = (
         lambda x: x.width % 16 == 0 and _alignment(x) == 16,
     ),
 )
+_SMALL = (
+    *_FEW_TOKENS,
+    Need("query tokens times heads times keys of at most 2**18", lambda x: x.work <= 2**18),
+)
 
 KERNELS: dict[str, tuple[Need, ...]] = {
     "decode": _WITH_V + _DECODE,
     "prefill": _WITH_V,
     "prefill_sm80": _WITH_V,  # what "prefill" runs on any GPU but Hopper
+    "latent_small": _LATENT + _SMALL,  # "latent_sm80", which starts sooner than Hopper's kernel
     "latent": _LATENT,
-    "latent_sm80": _LATENT,  # likewise
+    "latent_sm80": _LATENT,  # what "latent" runs on any GPU but Hopper
     "generic": (),
 }
 """`Kernel` in cc/attention/params.h. The first whose needs are met serves a call."""

@@ -77,18 +77,22 @@ class Gather {
         }
       }
     };
-    if (rows_.tune & 1) {
+    if (rows_.read_once) {
       each_word([](auto... arguments) { stream_or_clear(arguments...); });
     } else {
       each_word([](auto... arguments) { copy_or_clear<16>(arguments...); });
     }
   }
 
+#ifdef LATE
+  // Of a row of codes.
   __device__ __forceinline__ void prefetch(const Token& t) const {
-    if (!(rows_.tune & 2)) return;
-    prefetch_to_l2(t.codes + lane() % 4 * 128);
-    prefetch_to_l2(t.codes + 512 + lane() % 4 * 47);
+    JAXKV_UNROLL
+    for (uint32_t first = 0; first < 8; first += 4) {
+      prefetch_to_l2(t.codes + min((first + lane() % 4) * 128, rows_.last_byte));
+    }
   }
+#endif
 
   // Starts reading these panels of rows of codes. The first come with the scales.
   template <class T, uint32_t First, uint32_t End>

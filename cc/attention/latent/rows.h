@@ -12,6 +12,11 @@ struct LatentRows {
   Pages codes, scales;
   uint32_t panels, coded_panels;
   uint32_t tail;  // the byte at which the 16-bit values start
+#ifdef LATE
+  uint32_t last_byte;
+#else
+  uint32_t unused;
+#endif
   // A row's scales fill up to four words. Each panel's are in one of them, from which a byte
   // permutation takes them. For each run of 16 values, the word is first shifted by its byte of
   // `run_shifts`.
@@ -19,7 +24,7 @@ struct LatentRows {
   struct {
     uint32_t word, permutation;
   } panel_scales[kMostPanels];
-  uint32_t tune;
+  bool read_once;  // so L2 should keep other data
 
   // None unless the latent kernels can read this cache for this query.
   static std::optional<LatentRows> of(const AttentionParams& a) {
@@ -41,6 +46,9 @@ struct LatentRows {
       return {};
     }
     LatentRows rows{*codes, *scales, kv.width / kPanel, coded / kPanel, tail};
+#ifdef LATE
+    rows.last_byte = (coded < kv.width ? tail + 2 * kPanel : coded * bits / 8) - 1;
+#endif
     rows.last_scale_word = greatest(scale_words, 1u) - 1;
     rows.scale_shift = scale_bytes == 1 ? 23 : 0;
     for (uint32_t run = 0; run < 4; ++run) rows.run_shifts |= 16 * run / group * 8 << 8 * run;
@@ -48,7 +56,6 @@ struct LatentRows {
       const uint32_t byte = i * kPanel / group * scale_bytes;
       rows.panel_scales[i] = {byte / 4, scale_bytes == 1 ? 0x4440 + byte % 4 : 0x3210};
     }
-    rows.tune = getenv("TUNE") ? atoi(getenv("TUNE")) : 0;
     return rows;
   }
 };

@@ -122,7 +122,7 @@ class LatentQueue {
 template <class C, class Kernel>
 void launch_latent(Kernel kernel, uint32_t threads, size_t shared_bytes, Stream stream,
                    AttentionParams a) {
-  const LatentRows rows = *LatentRows::of(a);
+  LatentRows rows = *LatentRows::of(a);
   const bool has_prompts = a.starts || !a.decode_tokens;
   // A flat batch's decodes are the sequences that fill no more tiles than one token does.
   if (a.starts) a.decode_tokens = least(a.decode_tokens, greatest(C::kRows / a.group.value, 1u));
@@ -134,12 +134,12 @@ void launch_latent(Kernel kernel, uint32_t threads, size_t shared_bytes, Stream 
     const uint32_t tiles = ceil_div(rows_per_sequence(a), C::kRows);
     const uint32_t most = least<int64_t>(a.decode_rows / 2 / rows_per_sequence(a),
                                          a.batch * ceil_div(a.capacity(), C::kKeys));
-    uint32_t splits =
+    const uint32_t splits =
         std::clamp(resident_blocks(kernel, threads, shared_bytes) / tiles, 1u, most);
-    if (getenv("SPLITS")) splits = atoi(getenv("SPLITS"));
     const Sharing sharing = a.lengths || a.batch < 8 * splits ? Sharing::kEven : Sharing::kInTurn;
     AttentionParams decodes = a;
     decodes.partials = a.decode_partials;
+    rows.read_once = sharing == Sharing::kEven;
     launch_with(has_prompts && can_start_early(kernel), kernel,
                 {{tiles, splits}, threads, shared_bytes}, stream, decodes, rows, sharing);
     if (sharing == Sharing::kEven && splits > 1) launch_merge_splits(a, splits, stream);

@@ -2,8 +2,8 @@
 //
 // A thread block fills a multiprocessor, and a tile is 64 rows by 64 keys. The sums of V take half
 // of its registers, so two warpgroups share them by columns (consumers.h). Two more load one tile
-// while they work on the other (producer.h). The query takes 64 KiB of shared memory, and the two
-// tiles 160.
+// while they work on the other (producer.h). The query and the two tiles take 72 KiB of shared
+// memory each, or 64 and 80 with rows of 640 values.
 #include "attention/latent/sm90/consumers.h"
 #include "attention/latent/sm90/producer.h"
 
