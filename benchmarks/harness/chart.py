@@ -13,6 +13,7 @@ from benchmarks.harness.results import (
     CEILING,
     COMPETITORS,
     CUDNN,
+    DEEP_GEMM,
     FLASH_2,
     FLASH_3,
     FLASH_MLA,
@@ -31,6 +32,7 @@ _RIVALS = {
     FLASH_3: (FLASH_3, "#6a1b9a", "^"),
     FLASH_2: (FLASH_2, "#00838f", "v"),
     FLASH_MLA: (FLASH_MLA, "#ad1457", "P"),
+    DEEP_GEMM: ("DeepGEMM", "#5d4037", "X"),
 }
 
 
@@ -57,7 +59,7 @@ def draw(groups: Groups, machine: str, path: Path) -> None:
     right.legend(
         loc="upper center",
         bbox_to_anchor=(0.5, -0.05),
-        ncols=len(_RIVALS),
+        ncols=4,
         frameon=False,
         columnspacing=0.8,
         handletextpad=0.1,

@@ -19,7 +19,11 @@ from jaxkv._attention import kernels
 KERNELS = ["latent", "latent_sm80", "generic"] if ON_GPU else ["latent"]
 """Where the choice starts, for `attend` on a latent cache and for `sparse.attend`."""
 
-each_kernel = pytest.mark.parametrize("kernel", KERNELS)
+_SLOW = pytest.mark.long_context  # The generic kernel takes a long row in many passes.
+
+each_kernel = pytest.mark.parametrize(
+    "kernel", [pytest.param(x, marks=[_SLOW] * (x == "generic")) for x in KERNELS]
+)
 each_fast_kernel = pytest.mark.parametrize("kernel", KERNELS[:2])
 
 
@@ -58,6 +62,11 @@ class Case(NamedTuple):
 def in_turn(cases, names=KERNELS):
     """One kernel for each case, as each pair is one more program to compile and to sanitize."""
     return list(zip(itertools.cycle(names), cases))
+
+
+def on_any_kernel(cases):
+    """`in_turn` for cases that the generic kernel may have to serve."""
+    return [pytest.param(*x, marks=[_SLOW] * (x[1].spec.D > 256)) for x in in_turn(cases)]
 
 
 def with_any_scales(rng, twin):

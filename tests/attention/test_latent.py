@@ -16,6 +16,7 @@ from latent_helpers import (
     in_turn,
     latent,
     mla,
+    on_any_kernel,
     with_any_scales,
 )
 from reference import BF16, F16, F32
@@ -53,7 +54,7 @@ OTHERS = [
 
 
 @pytest.mark.parametrize(
-    ("kernel", "case"), [*itertools.product(KERNELS[:2], MODELS), *in_turn(OTHERS)], ids=str
+    ("kernel", "case"), [*itertools.product(KERNELS[:2], MODELS), *on_any_kernel(OTHERS)], ids=str
 )
 def test_formats_sizes_and_keywords(rng, kernel, case):
     spec, T, flat = case.spec, case.tokens, np.ndim(case.tokens)

@@ -18,6 +18,7 @@ from latent_helpers import (
     latent,
     make_selection,
     mla,
+    on_any_kernel,
     with_any_scales,
 )
 from reference import BF16, F16, F32, LAYOUTS, Spec
@@ -70,7 +71,11 @@ WITH_V = [
 
 @pytest.mark.parametrize(
     ("kernel", "case"),
-    [*itertools.product(KERNELS[:2], MODELS), *in_turn(OTHERS), *in_turn(WITH_V, KERNELS[:2])],
+    [
+        *itertools.product(KERNELS[:2], MODELS),
+        *on_any_kernel(OTHERS),
+        *in_turn(WITH_V, KERNELS[:2]),
+    ],
     ids=str,
 )
 def test_formats_sizes_and_keywords(rng, kernel, case):
