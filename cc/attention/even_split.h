@@ -25,7 +25,7 @@ __device__ inline float* partial_row(const AttentionParams& a, uint32_t split, b
 }
 
 __device__ __forceinline__ void finish_row(const AttentionParams& a, const Partial& result,
-                                       const Sequence& s, uint32_t row, uint32_t column) {
+                                           const Sequence& s, uint32_t row, uint32_t column) {
   const bool exists = a.sinks && s.prefix + int32_t(row / a.query_heads()) >= 0;
   result.finish(a, s.first_token * a.query_heads() + row, column, exists);
 }

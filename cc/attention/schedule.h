@@ -84,10 +84,10 @@ struct alignas(16) Work {
   uint32_t rows, first_row, head;     // no rows means no more work
   uint32_t split, splits;
   uint32_t first_partial, partial_step;  // the rows of `partials` that its rows go to
-  uint32_t item_end;                 // of the keys, in all segments
-  bool resumes;                      // an earlier segment's result waits in `carries`
-  float key_scale;                   // if all the keys share one; otherwise 1
-  const char *codes[2], *scales[2];  // where K's and V's start, for this layer and head
+  uint32_t item_end;                     // of the keys, in all segments
+  bool resumes;                          // an earlier segment's result waits in `carries`
+  float key_scale;                       // if all the keys share one; otherwise 1
+  const char *codes[2], *scales[2];      // where K's and V's start, for this layer and head
   alignas(16) Sequence sequence;
 
   __device__ uint32_t token(const AttentionParams& a, uint32_t row) const {

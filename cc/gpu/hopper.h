@@ -81,6 +81,12 @@ __device__ __forceinline__ void sync_named(uint32_t barrier, uint32_t threads) {
   cutlass::arch::NamedBarrier::sync(threads, cutlass::arch::ReservedNamedBarriers(barrier));
 }
 
+// The same for warps that reach it in different parts of the code.
+__device__ __forceinline__ void sync_apart(uint32_t barrier, uint32_t threads) {
+  using namespace cutlass::arch;
+  NamedBarrier(threads, ReservedNamedBarriers(barrier)).arrive_and_wait_unaligned();
+}
+
 // Makes this thread's ordinary writes to shared memory visible to `wgmma`.
 __device__ __forceinline__ void fence_for_wgmma() { cutlass::arch::fence_view_async_shared(); }
 

@@ -89,7 +89,10 @@ _DECODE = (
 )
 _SMALL = (
     *_FEW_TOKENS,
-    Need("query tokens times heads times keys of at most 2**18", lambda x: x.work <= 2**18),
+    Need(
+        "query tokens times heads times a table row's tokens of at most `2**18`",
+        lambda x: x.work <= 2**18,
+    ),
 )
 
 KERNELS: dict[str, tuple[Need, ...]] = {

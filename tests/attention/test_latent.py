@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import reference
-from attention_helpers import Batch, assert_close, jitted, make_batch, random_trees
+from attention_helpers import ON_GPU, Batch, assert_close, jitted, make_batch, random_trees
 from helpers import assert_bytes
 from latent_helpers import (
     KERNELS,
@@ -200,5 +200,6 @@ def test_batch_invariant_bytes_alone_in_a_batch_and_in_a_chunk(rng, kernel, case
         batch = Batch(chunk.query[tokens, None], chunk.twin, tables[tokens], lengths[tokens])
         return [np.asarray(x)[:, 0] for x in batch.run(kernel, return_lse=True, **options)]
 
-    for tokens, width in (([T - 1], 0), ([0], 0), (np.arange(T + 1)[::-1], 500)):
+    many = np.arange(600 if ON_GPU else 3) % (T + 1), 0  # so many that no sequence is split
+    for tokens, width in (([T - 1], 0), ([0], 0), (np.arange(T + 1)[::-1], 500), many):
         assert_bytes(decode(tokens, width), [x[tokens] for x in expected])

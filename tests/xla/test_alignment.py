@@ -18,6 +18,7 @@ from reference.attention import attend, sparse_attend
 
 import jaxkv
 from jaxkv import sparse
+from jaxkv._attention import kernels
 
 TOKENS, BLOCKS = 64, 64
 SPECS = [
@@ -159,6 +160,18 @@ def test_latent_attention(rng, format, offset):
     options = {"value_dim": 512, "scale": 0.04}
     expected = attend(query, twin, *arguments, **options)
     output = at_offset(offset, functools.partial(jaxkv.attend, **options), query, cache, *arguments)
+    assert np.linalg.norm(output.astype(F32) - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("format", "width"), [("bf16", 640), ("DSV32_656", 576)])
+def test_a_misaligned_query_in_hoppers_latent_kernel(rng, format, width):
+    cache, twin = finite(rng, Spec(format, S=16, H=1, D=width, value_dim=0))
+    query = (rng.normal(size=(2, 16, width)) / 64).astype(BF16)
+    slots = distinct(rng, twin.num_slots, 256).reshape(2, -1)
+    options = {"value_dim": 512, "scale": 0.04}
+    expected = sparse_attend(query, twin, slots, **options)
+    with kernels.starting_at("latent"):
+        output = at_offset(1, lambda x: sparse.attend(x, cache, slots, **options), query)
     assert np.linalg.norm(output.astype(F32) - expected) < 0.01 * np.linalg.norm(expected)
 
 

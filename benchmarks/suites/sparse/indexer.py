@@ -1,7 +1,8 @@
 """`select` over pages in random order, with 64 heads and k = 2,048, and `top_k` alone."""
 
-import functools
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -48,7 +49,7 @@ def top() -> int:
     return size(2048, tiny=16)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1))
 def _pool(spec: jaxkv.CacheSpec, blocks: int, seed: int) -> jaxkv.Cache:
     slots = jnp.arange(blocks * spec.block_size)
     return jaxkv.store(jaxkv.allocate(spec, blocks), slots, normal((len(slots), WIDTH), seed=seed))
@@ -100,24 +101,30 @@ def _is_right(positions: jax.Array, call: Call) -> jax.Array:
     return jax.lax.map(check, jnp.arange(8) * (call.counts.size - 1) // 7).all()
 
 
-def _checked(name: str, seconds: float, is_right: Any) -> float:
-    if not is_right:
-        raise RuntimeError(f"{name}'s result is wrong")
+def _rival(name: str, timed: Callable[[], tuple[float, Any]], is_right: Callable) -> float | None:
+    """Its time. If it fails or is wrong, the row keeps jaxkv's time and goes without."""
+    try:
+        seconds, output = timed()
+        if not is_right(output):
+            raise RuntimeError(f"{name}'s result is wrong")
+    except Exception:
+        traceback.print_exc(limit=-4)
+        return None
     return seconds
 
 
 def measure(step: Step, rivals: tuple[str, ...], *targets: Target) -> Result:
     inputs, k = calls(step), top()
-    seconds, outputs = time_reads(functools.partial(sparse.select, k=k), inputs)
+    seconds, outputs = time_reads(partial(sparse.select, k=k), inputs)
     correct = all(_is_right(*pair) for pair in zip(outputs, inputs))
     times: dict[str, float | None] = dict.fromkeys(rivals)
     arrays = [call.arrays() for call in inputs]
     if XLA in rivals:
-        theirs, outputs = time_reads(functools.partial(baseline.plain_select, k=k), arrays[:4])
-        times[XLA] = _checked(XLA, theirs, _is_right(outputs[0], inputs[0]))
+        plain = partial(time_reads, partial(baseline.plain_select, k=k), arrays[:4])
+        times[XLA] = _rival(XLA, plain, lambda x: _is_right(x[0], inputs[0]))
     if DEEP_GEMM in rivals and baseline.available():
-        theirs, output = baseline.deep_gemm_select(arrays, k)
-        times[DEEP_GEMM] = _checked(DEEP_GEMM, theirs, _is_right(output, inputs[0]))
+        theirs = partial(baseline.deep_gemm_select, arrays, k)
+        times[DEEP_GEMM] = _rival(DEEP_GEMM, theirs, lambda x: _is_right(x, inputs[0]))
     if step.tokens > 8:  # Arithmetic sets the time.
         return Result(seconds, correct, rivals=times, targets=targets)
     nbytes = inputs[0].cache.arrays[0].nbytes
@@ -137,14 +144,14 @@ def measure_top_k(rows: int, width: int) -> Result:
     correct = all(is_right(positions, *scores) for positions, scores in zip(outputs, inputs))
     times = {XLA: time_reads(lambda x: jax.lax.top_k(x, k)[1], inputs[:4])[0], SGLANG: None}
     if baseline.available():
-        theirs, output = baseline.sglang_top_k(jax.block_until_ready([x for (x,) in inputs]), k)
-        times[SGLANG] = _checked(SGLANG, theirs, is_right(output, *inputs[0]))
+        theirs = partial(baseline.sglang_top_k, jax.block_until_ready([x for (x,) in inputs]), k)
+        times[SGLANG] = _rival(SGLANG, theirs, lambda x: is_right(x, *inputs[0]))
     return Result(seconds, correct, rivals=times)
 
 
 def run() -> Iterator[Row]:
     def row(work: str, step: Step, rivals: tuple[str, ...] = (), *targets: Target) -> Row:
-        return Row(f"Select, {work}", functools.partial(measure, step, rivals, *targets))
+        return Row(f"Select, {work}", partial(measure, step, rivals, *targets))
 
     usual, rival = Step((65536,) * 16), (DEEP_GEMM,)
     yield row("16 sequences of 65,536", usual, (XLA, DEEP_GEMM), as_fast(DEEP_GEMM, 1.1))
@@ -164,4 +171,4 @@ def run() -> Iterator[Row]:
     yield row("a chunk of 4,096 on 28,672 cached", chunk, rival)
     yield row("that chunk, bfloat16 query", chunk._replace(dtype=jnp.bfloat16))
     for rows, width in ((1, 131072), (16, 65536), (1024, 32768)):
-        yield Row(f"Top-k of {rows:,} x {width:,}", functools.partial(measure_top_k, rows, width))
+        yield Row(f"Top-k of {rows:,} x {width:,}", partial(measure_top_k, rows, width))

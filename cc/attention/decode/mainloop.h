@@ -1,8 +1,8 @@
 // One warp's pass over some tiles of one head, for one or two groups of query rows.
 #pragma once
 
-#include "attention/even_split.h"
 #include "attention/decode/softmax.h"
+#include "attention/even_split.h"
 
 namespace jaxkv {
 

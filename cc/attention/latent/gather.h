@@ -1,8 +1,8 @@
 // Brings latent rows into shared memory as 16-bit values, where they serve as both K and V.
 //
 // Each warp has eight of a tile's tokens, and each token four lanes. Plain rows are copied with
-// `cp.async`. Rows of codes are fetched into registers, a step before their tile is free, and become
-// the bfloat16 values that `load` would give.
+// `cp.async`. Rows of codes are fetched into registers, a step before their tile is free, and
+// become the bfloat16 values that `load` would give.
 #pragma once
 
 #include "attention/latent/rows.h"
@@ -98,7 +98,7 @@ class Gather {
   template <class T, uint32_t First, uint32_t End>
   __device__ __forceinline__ void fetch(Codes& to, const Token& t) const {
     constexpr uint32_t kBytes = 2 * T::kBits;
-    const uint32_t run = lane() % 4;
+    const uint32_t run = lane_here() % 4;
     if (First == 0) {
       const auto* words = reinterpret_cast<const uint32_t*>(t.scales);
       to.scales = __ldg(words + min(run, rows_.last_scale_word));
@@ -120,7 +120,7 @@ class Gather {
   template <class T, uint32_t First, uint32_t End, class Tile>
   __device__ __forceinline__ void fill(Tile& tile, const Word16* words, uint32_t scales) const {
     constexpr uint32_t kPanelWords = Tile::kPanelBytes / 16;
-    const uint32_t row = 8 * warp_ + lane() / 4, run = lane() % 4;
+    const uint32_t lane = lane_here(), row = 8 * warp_ + lane / 4, run = lane % 4;
     Word16* targets[2] = {&tile.at(row, 2 * run), &tile.at(row, 2 * run + 1)};
     const uint32_t run_shift = rows_.run_shifts >> 8 * run & 0xFF;
     JAXKV_UNROLL
@@ -147,7 +147,8 @@ class Gather {
     const uint32_t word = lane() % 8;
     JAXKV_NO_UNROLL
     for (uint32_t row = 4 * warp_ + lane() / 8; row < C::kRows; row += 4 * C::kLoaders) {
-      const char* source = a.query + uint64_t{work_.query_row(a, row)} * a.key.width * 2 + 16 * word;
+      const char* source =
+          a.query + uint64_t{work_.query_row(a, row)} * a.key.width * 2 + 16 * word;
       const uint32_t panels = row < work_.rows ? rows_.panels : 0, target = tile.address(row, word);
       if (alignment(a.query) == 16) {
         JAXKV_UNROLL

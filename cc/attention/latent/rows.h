@@ -36,8 +36,9 @@ struct LatentRows {
                       a.value.width % 8 == 0 && a.value.width <= kValuePanels * kPanel;
     const uint32_t scale_words = ceil_div(ceil_div(coded, group) * scale_bytes, 4);
     const bool scaled =
-        !scale_bytes || (count_bits(group) == 1 && ceil_div(coded, group) <= kv.scales.column.size &&
-                         scale_words <= 4 && group >= 16 * scale_bytes && kv.scales.alignment() >= 4);
+        !scale_bytes ||
+        (count_bits(group) == 1 && ceil_div(coded, group) <= kv.scales.column.size &&
+         scale_words <= 4 && group >= 16 * scale_bytes && kv.scales.alignment() >= 4);
     const auto codes = Pages::of(a, kv.codes, 16);
     const auto scales = scale_bytes ? Pages::of(a, kv.scales, scale_bytes) : Pages{};
     if (!fits || !scaled || !codes || !scales || !kv.vectorizable || kv.codes.column.rank != 1 ||

@@ -10,7 +10,8 @@ namespace jaxkv {
 
 // Rows of `Type`, or of codes that become that type, in tiles of this size. A row has from
 // `LeastPanels` to `Panels` panels.
-template <class Type, bool Coded, uint32_t Rows, uint32_t Keys, uint32_t LeastPanels, uint32_t Panels>
+template <class Type, bool Coded, uint32_t Rows, uint32_t Keys, uint32_t LeastPanels,
+          uint32_t Panels>
 struct LatentShape {
   using Key = Type;
   using Value = Type;
@@ -45,8 +46,8 @@ class LatentQueue {
       WorkQueue<C::kRows, C::kKeys>::next(a, last, work);
     } else {
       Segment segment;
-      const bool found = sharing == Sharing::kEven ? next_even(a, !last, segment)
-                                                   : next_in_turn(a, last, segment);
+      const bool found =
+          sharing == Sharing::kEven ? next_even(a, !last, segment) : next_in_turn(a, last, segment);
       __syncwarp();
       if (lane() == 0) found ? describe(a, segment, work) : void(work.rows = 0);
       // What follows waits for this kernel alone, so it must outlast the one before.

@@ -141,6 +141,8 @@ class Consumer {
 
   __device__ __forceinline__ void pass_on(uint32_t stage, const Weights& weights,
                                           const SoftmaxSum (&shares)[2], bool last) {
+    // The summer has read the last lap's. This never waits, but compute-sanitizer needs to see it.
+    shared_.right_ring.acquire(at_);
     // Wider rows fill the weights' panel, which other warps may still be reading.
     if (C::kPanels > C::kWeightsPanel) sync_named(kScorerBarrier, kWarpgroup);
     auto& tile = shared_.tiles[stage];
@@ -167,7 +169,7 @@ class Consumer {
       // One product of 256 columns needs more registers than a thread starts with.
       JAXKV_UNROLL
       for (uint32_t i = 0; i < kHalf; i += 2) {
-        auto& sums = *reinterpret_cast<float(*)[kPanel]>(sums_ + i * kPanel / 2);
+        auto& sums = *reinterpret_cast<float (*)[kPanel]>(sums_ + i * kPanel / 2);
         wgmma<BF16, true>(sums, weights_of(key), values + i * kPanelBytes + key * 128, true);
       }
     }
@@ -177,7 +179,7 @@ class Consumer {
   __device__ __forceinline__ void write(const Work& work, uint32_t panel,
                                         const SoftmaxSum (&shares)[2]) {
     Epilogue<kRows, kHalf * kPanel / 2>(a, work, 16 * warp(), panel * kPanel, sums_)
-        .write(shares, [] { sync_named(kRowsBarrier + warp(), 2 * kWarp); });
+        .write(shares, [] { sync_apart(kRowsBarrier + warp(), 2 * kWarp); });
   }
 
   const AttentionParams& a;

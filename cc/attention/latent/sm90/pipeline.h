@@ -37,7 +37,8 @@ struct SharedStorage {
   Work work[4];  // An item is published with its query, so the producers are at most two ahead.
   LatentQueue<C> queue;
   Ring<1, true> query_ring;
-  Ring<kStages, !C::kCoded> left_ring, right_ring;  // of a tile's first `kHalf` panels, and the rest
+  Ring<kStages, !C::kCoded> left_ring,
+      right_ring;  // of a tile's first `kHalf` panels, and the rest
   Barrier weighed[kStages];
 
   __device__ void init() {
