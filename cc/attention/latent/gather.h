@@ -1,7 +1,7 @@
 // Brings latent rows into shared memory as 16-bit values, where they serve as both K and V.
 //
 // Each warp has eight of a tile's tokens, and each token four lanes. Plain rows are copied with
-// `cp.async`. Rows of codes are fetched into registers, a step before their tile is free, and
+// `cp.async`. Rows of codes are fetched into registers before their tile is free, and
 // become the bfloat16 values that `load` would give.
 #pragma once
 
@@ -11,8 +11,9 @@
 
 namespace jaxkv {
 
-// What is read in place of a token that is not wanted, and of a scale that the format lacks.
-__device__ const Word16 kZeroRow[kMostPanels * kPanel / 16] = {};
+// What is read in place of a token that is not wanted, and of a scale that the format lacks. No row
+// of codes, with its scales and its bfloat16 panel, is as long as the widest plain row.
+__device__ const Word16 kZeroRow[kMostPanels * kPanel * 2 / 16] = {};
 __device__ const float kNoScale = 1;
 
 // For one item.
@@ -84,7 +85,6 @@ class Gather {
     }
   }
 
-#ifdef LATE
   // Of a row of codes.
   __device__ __forceinline__ void prefetch(const Token& t) const {
     JAXKV_UNROLL
@@ -92,7 +92,6 @@ class Gather {
       prefetch_to_l2(t.codes + min((first + lane() % 4) * 128, rows_.last_byte));
     }
   }
-#endif
 
   // Starts reading these panels of rows of codes. The first come with the scales.
   template <class T, uint32_t First, uint32_t End>

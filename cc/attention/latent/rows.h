@@ -11,12 +11,8 @@ constexpr uint32_t kPanel = 64, kMostPanels = 10, kValuePanels = 8;
 struct LatentRows {
   Pages codes, scales;
   uint32_t panels, coded_panels;
-  uint32_t tail;  // the byte at which the 16-bit values start
-#ifdef LATE
-  uint32_t last_byte;
-#else
-  uint32_t unused;
-#endif
+  uint32_t tail;       // the byte at which the 16-bit values start
+  uint32_t last_byte;  // of a row of codes
   // A row's scales fill up to four words. Each panel's are in one of them, from which a byte
   // permutation takes them. For each run of 16 values, the word is first shifted by its byte of
   // `run_shifts`.
@@ -47,9 +43,7 @@ struct LatentRows {
       return {};
     }
     LatentRows rows{*codes, *scales, kv.width / kPanel, coded / kPanel, tail};
-#ifdef LATE
     rows.last_byte = (coded < kv.width ? tail + 2 * kPanel : coded * bits / 8) - 1;
-#endif
     rows.last_scale_word = greatest(scale_words, 1u) - 1;
     rows.scale_shift = scale_bytes == 1 ? 23 : 0;
     for (uint32_t run = 0; run < 4; ++run) rows.run_shifts |= 16 * run / group * 8 << 8 * run;

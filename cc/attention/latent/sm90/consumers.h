@@ -52,13 +52,8 @@ class Consumer {
       Weights weights;
       softmax.pack(scores, weights);
       if (softmax.changed_units()) softmax.rescale(sums_);
-#ifdef PASS_FIRST
       pass_on(stage, weights, softmax.sums, step + 1 == steps);
-#endif
       start_values(stage, 0, [&](uint32_t key) { return weights + key / 4; });
-#ifndef PASS_FIRST
-      pass_on(stage, weights, softmax.sums, step + 1 == steps);
-#endif
       await_products<0>(sums_);
       shared_.left_ring.release(at_);
     }

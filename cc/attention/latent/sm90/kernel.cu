@@ -47,13 +47,9 @@ void launch_for(const AttentionParams& a, Stream stream) {
 }  // namespace latent
 
 void attend_latent_sm90(const AttentionParams& a, Stream stream) {
-#ifdef ONLY9
-  latent::launch_for<9>(a, stream);
-#else
   a.key.width <= 8 * kPanel   ? latent::launch_for<8>(a, stream)
   : a.key.width <= 9 * kPanel ? latent::launch_for<9>(a, stream)
                               : latent::launch_for<10>(a, stream);
-#endif
 }
 
 }  // namespace jaxkv

@@ -65,32 +65,7 @@ class Producer {
     }
   }
 
-#ifndef LATE
-  // Each half of the registers is fetched again as soon as it has been written.
-  template <class T>
-  __device__ __forceinline__ void send_codes(const Gather<C>& gather, Token token, uint32_t entry,
-                                             uint32_t steps) {
-    typename Gather<C>::Codes codes{};
-    gather.template fetch<T, 0, C::kPanels>(codes, token);
-    JAXKV_NO_UNROLL
-    for (uint32_t step = 0; step < steps; ++step, at_.advance()) {
-      auto& tile = shared_.tiles[at_.stage()];
-      const uint32_t scales = codes.scales;
-      shared_.left_ring.acquire(at_);
-      gather.note_live(shared_.info[at_.stage()], token.live);
-      gather.template fill<T, 0, kHalf>(tile, codes.words, scales);
-      shared_.left_ring.commit(at_);
-      token = gather.locate(step + 1, entry);
-      entry = gather.look_up(step + 2);
-      gather.template fetch<T, 0, kHalf>(codes, token);
-
-      shared_.right_ring.acquire(at_);
-      gather.template fill<T, kHalf, C::kPanels>(tile, codes.words, scales);
-      shared_.right_ring.commit(at_);
-      gather.template fetch<T, kHalf, C::kPanels>(codes, token);
-    }
-  }
-#else
+  // Registers hold one step's codes, and L2 is asked for the next step's.
   template <class T>
   __device__ __forceinline__ void send_codes(const Gather<C>& gather, Token token, uint32_t entry,
                                              uint32_t steps) {
@@ -112,7 +87,6 @@ class Producer {
       shared_.right_ring.commit(at_);
     }
   }
-#endif
 
   const AttentionParams& a;
   const LatentRows& rows_;
