@@ -11,6 +11,7 @@ __all__ = [
     "BLOCK_FIRST",
     "HEAD_MAJOR",
     "HND",
+    "HND_INTERLEAVED",
     "INTERLEAVED",
     "KV_FIRST",
     "NHD",
@@ -37,6 +38,7 @@ NHD = Layout("NHD", ("L P S H D",) * 2)
 HND = Layout("HND", ("L P H S D",) * 2, "L P H S")
 HEAD_MAJOR = Layout("HEAD_MAJOR", ("L H P S D",) * 2, "L H P S", "L H P")
 INTERLEAVED = Layout("INTERLEAVED", ("L P S H*2 D",))
+HND_INTERLEAVED = Layout("HND_INTERLEAVED", ("L P H S 2*D",), "L P H S")
 KV_FIRST = Layout("KV_FIRST", ("L 2 P S H D",))
 BLOCK_FIRST = Layout("BLOCK_FIRST", ("L P 2 S H D",))
 PAGE_MAJOR = Layout("PAGE_MAJOR", ("P L 2 S H D",))

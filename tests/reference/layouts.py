@@ -14,6 +14,7 @@ LAYOUTS = {
     "PAGE_MAJOR": ("PL2SHD", None, "LPSH", "LPH"),
     "X_PACKED": ("LPHDSd", "LPHDS", "LHPS", "LHP"),
     "X_PACKED_ASM": ("LPHDSd", "LPHSDs", "LPHS", "LPH"),
+    "HND_INTERLEAVED": ("LPHS2D", None, "LPHS", "LPH"),
 }
 
 
@@ -35,6 +36,8 @@ def data_arrays(layout, codes, layered):
     both = arrange(np.stack(codes), "2LPSHD", key_order, layered)
     if layout == "INTERLEAVED":
         both = both.reshape(*both.shape[:-3], -1, both.shape[-1])
+    if layout == "HND_INTERLEAVED":
+        both = both.reshape(*both.shape[:-2], -1)
     return [both]
 
 
