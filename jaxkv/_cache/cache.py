@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from jaxkv._cache import reshaped
 from jaxkv._cache.arguments import MAX_INDEX
 from jaxkv._cache.spec import ArraySpec, CacheSpec
 
@@ -28,6 +29,7 @@ class Kind(NamedTuple):
 
     spec: CacheSpec
     flat: bool  # arrays are `[P, n]`, and may have padding
+    forms: reshaped.Forms = ()  # of arrays with merged or split axes
 
     @classmethod
     def of(cls, spec: CacheSpec, flat: bool = False) -> "Kind":
@@ -70,6 +72,13 @@ class Cache:
     def _num_slots(self) -> int:
         return self.num_blocks * self.spec.block_size
 
+    @property
+    def _head_groups(self) -> int:
+        """The most parts into which the arrays' shapes let the heads be split."""
+        arrays = self._structure.leaves[: len(self.arrays)]
+        sizes = (1 if (at := x.position("H")) is None else x.shape[at] for x in arrays)
+        return math.gcd(self.spec.num_heads, *sizes)
+
     @functools.cached_property
     def _structure(self) -> Structure:
         leaves = (*self.arrays, *self.scales)
@@ -103,9 +112,17 @@ def partition_specs(
     cache: Cache, *, head_axis: MeshAxis = None, block_axis: MeshAxis = None
 ) -> Cache:
     """The cache's pytree of `PartitionSpec`s, with heads and blocks split along these mesh axes."""
-    if expect_cache("cache", cache)._kind.flat and head_axis and cache.spec.num_heads > 1:
-        raise ValueError("head_axis cannot split flat arrays; wrap them as [P, S, H, D]")
-    return cache._with(partition(leaf, head_axis, block_axis) for leaf in cache._structure.leaves)
+    spec, _, leaves = expect_cache("cache", cache)._structure
+    for name, axis, wanted in (
+        ("head", "H", head_axis and spec.num_heads > 1),
+        ("block", "P", block_axis),
+    ):
+        if wanted and leaves[0].position(axis) is None:
+            raise ValueError(
+                f"{name}_axis cannot split {'flat' if cache._kind.flat else 'these'} arrays, as no "
+                f"axis of {cache} starts with the {name}s; wrap them as {spec._arrays(1)[0].names}"
+            )
+    return cache._with(partition(leaf, head_axis, block_axis) for leaf in leaves)
 
 
 def partition(array: ArraySpec, head_axis: MeshAxis, block_axis: MeshAxis) -> PartitionSpec:
@@ -134,10 +151,12 @@ def _leaves(spec: CacheSpec, num_blocks: int, flat: bool) -> tuple[ArraySpec, ..
     return arrays + spec._scales(num_blocks)
 
 
-@functools.lru_cache(maxsize=4096)
-def _read_structure(kind: Kind, given: tuple[tuple[tuple[int, ...], np.dtype], ...]) -> Structure:
-    """Takes the counts from the first array, and checks every array against them."""
-    spec, shape = kind.spec, given[0][0]
+def _structure_of(kind: Kind, shape: tuple[int, ...]) -> Structure:
+    """Of a cache whose first array has that shape."""
+    spec = kind.spec
+    if kind.forms:
+        spec, num_blocks, arrays = reshaped.read(spec, kind.forms, shape)
+        return Structure(spec, num_blocks, (*arrays, *spec._scales(num_blocks)))
     first = _leaves(spec, 1, kind.flat)[0]
     if spec.layout._arrays[0][0] == "L" and len(shape) > len(first.axes):
         first = _leaves(dataclasses.replace(spec, num_layers=1), 1, kind.flat)[0]
@@ -149,8 +168,14 @@ def _read_structure(kind: Kind, given: tuple[tuple[tuple[int, ...], np.dtype], .
     counts = {axis[0]: size // len(axis) for axis, size in zip(first.axes, shape)}
     heads = counts.get("H", spec.num_heads)
     spec = dataclasses.replace(spec, num_layers=counts.get("L"), num_heads=heads)
-    check_size(spec, counts["P"])
-    leaves = _leaves(spec, counts["P"], kind.flat)
+    return Structure(spec, counts["P"], _leaves(spec, counts["P"], kind.flat))
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_structure(kind: Kind, given: tuple[tuple[tuple[int, ...], np.dtype], ...]) -> Structure:
+    """Takes the counts from the first array, and checks every array against them."""
+    spec, num_blocks, leaves = structure = _structure_of(kind, given[0][0])
+    check_size(spec, num_blocks)
     num_arrays = len(spec._arrays(1))
     for at, (leaf, (shape, dtype)) in enumerate(zip(leaves, given, strict=True)):
         padded = kind.flat and at < num_arrays
@@ -159,6 +184,6 @@ def _read_structure(kind: Kind, given: tuple[tuple[tuple[int, ...], np.dtype], .
             name = f"arrays[{at}]" if at < num_arrays else f"scales[{at - num_arrays}]"
             raise ValueError(
                 f"{name} must be {leaf.dtype}{list(leaf.shape)}{' or wider' * padded}, got "
-                f"{dtype}{list(shape)}, for {counts['P']} blocks of {spec}"
+                f"{dtype}{list(shape)}, for {num_blocks} blocks of {spec}"
             )
-    return Structure(spec, counts["P"], leaves)
+    return structure

@@ -123,7 +123,7 @@ def _view(buffer: Buffer, array: ArraySpec, part: int = 0, flat: bool = False) -
 
 def _packed(cache: Cache, page: Page) -> tuple[View, View]:
     (buffer,), tokens, format = cache.arrays, cache.spec.block_size, cache.spec._format
-    block = Digit(cache.num_blocks, buffer.shape[-1])
+    block = Digit(cache.num_blocks, buffer.shape[-1] if cache._kind.flat else page.nbytes(tokens))
     layer = Digit(cache.spec.num_layers or 1, block.size * block.stride)
 
     def rows(base: int, dtype: np.dtype, stride: int, width: int) -> View:

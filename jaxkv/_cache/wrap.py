@@ -1,5 +1,6 @@
 """Caches made of the user's own arrays."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv import layouts
+from jaxkv._cache import reshaped
 from jaxkv._cache.allocate import HOST, expect_spec, static_scales
-from jaxkv._cache.cache import UNPINNED, UNPINNED_MESSAGE, Cache, Kind, on_host
+from jaxkv._cache.cache import UNPINNED, UNPINNED_MESSAGE, Cache, Kind, check_size, on_host
 from jaxkv._cache.spec import CacheSpec
 
 
 def wrap(spec: CacheSpec, *arrays: Any, scales: Sequence[Any] | None = None) -> Cache:
     """Your own arrays as a cache, with no copy.
+
+    Neighbouring axes of the layout may be merged or split, as in `[P * S, H, D]` or
+    `[P, S, 2H / 2, 2, D]`. The cache keeps that shape. Scales have the layout's own.
 
     An `NHD` or packed array may also come as `[P, n]` (`[L, P, n]`), with `n` at least a block's
     size. The rest is padding, which is never touched.
@@ -26,15 +31,7 @@ def wrap(spec: CacheSpec, *arrays: Any, scales: Sequence[Any] | None = None) -> 
     if len(arrays) != len(expected) or not all(map(_is_array, arrays)):
         given = ", ".join(type(x).__name__ for x in arrays)
         raise ValueError(f"expected {len(expected)} arrays for {spec}, got {len(arrays)}: {given}")
-    rank = len(arrays[0].shape)
-    flat = spec.layout == layouts.NHD and rank == 2 + bool(spec.num_layers)
-    if not flat and rank != len(expected[0].axes):
-        raise ValueError(
-            f"the first array must be {expected[0].names} for {spec}, got shape {arrays[0].shape}; "
-            "reshape it, keeping axes of size 1"
-        )
-    kind = Kind.of(spec, flat or bool(spec._format.page))
-    cache = Cache(arrays, _scales(spec, scales), kind)
+    cache = Cache(arrays, _scales(spec, scales), _kind(spec, [tuple(x.shape) for x in arrays]))
     if cache.spec != spec:
         raise ValueError(f"arrays of shape {arrays[0].shape} make {cache.spec}, but spec is {spec}")
     for x in jax.tree.leaves(cache):
@@ -42,6 +39,18 @@ def wrap(spec: CacheSpec, *arrays: Any, scales: Sequence[Any] | None = None) -> 
             raise ValueError(UNPINNED_MESSAGE)
     _check_memory([*arrays, *(() if spec._static else cache.scales)])
     return cache
+
+
+def _kind(spec: CacheSpec, shapes: list[reshaped.Shape]) -> Kind:
+    """`[P, n]` comes first, since a padded block could also pass for several."""
+    first, layers = shapes[0], (spec.num_layers,) if spec.num_layers else ()
+    if 0 in first:
+        check_size(spec, 0)
+    flat = spec.layout == layouts.NHD and len(first) >= 2 and first[:-2] == layers
+    if flat and first[-1] >= math.prod(spec._arrays(1)[0].shape[len(layers) :]):
+        return Kind.of(spec, flat=True)
+    base, forms = reshaped.describe(spec, shapes)
+    return Kind(base, False, forms) if forms else Kind.of(spec)
 
 
 def _is_array(x: Any) -> bool:

@@ -1,31 +1,35 @@
 """Lets `jax.export` serialize a program that takes or returns caches."""
 
 import json
+from fractions import Fraction
 from typing import Any
 
 import jax
 
 from jaxkv import formats, layouts
 from jaxkv._cache.cache import Cache, Kind
+from jaxkv._cache.reshaped import Extent
 from jaxkv._cache.spec import CacheSpec
 
 
 def _serialize(static: tuple[Kind]) -> bytes:
-    ((spec, flat),) = static
+    ((spec, flat, forms),) = static
     format: Any = str(spec.format)
     if isinstance(spec.format, formats.Scaled):
         format = vars(spec.format) | {"dtype": str(spec.format.dtype)}
-    return json.dumps([vars(spec) | {"format": format, "layout": spec.layout.name}, flat]).encode()
+    fields = vars(spec) | {"format": format, "layout": spec.layout.name}
+    return json.dumps([fields, flat, *forms], default=str).encode()
 
 
 def _deserialize(data: bytes) -> tuple[Kind]:
-    fields, flat = json.loads(data)
+    fields, flat, *arrays = json.loads(data)
     format, layout = fields.pop("format"), getattr(layouts, fields.pop("layout"))
     if isinstance(format, dict):
         format = formats.Scaled(**format)
     elif format in formats.__all__:
         format = getattr(formats, format)
-    return (Kind(CacheSpec(format=format, layout=layout, **fields), flat),)
+    forms = tuple(tuple(Extent(of, Fraction(factor)) for of, factor in axes) for axes in arrays)
+    return (Kind(CacheSpec(format=format, layout=layout, **fields), flat, forms),)
 
 
 jax.export.register_pytree_node_serialization(

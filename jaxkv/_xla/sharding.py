@@ -1,6 +1,7 @@
 """Runs a call on each device's share of the heads, so that no cache is ever gathered."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -126,12 +127,12 @@ class _HeadAxes:
         for cache in self.caches:
             positions = (leaf.position("H") for leaf in cache._structure.leaves)
             self.axes |= zip(jax.tree.leaves(cache), positions)
-        counts = {1 if cache._kind.flat else cache.spec.num_heads for cache in self.caches}
-        self.count = counts.pop() if len(counts) == 1 else 1
+        alike = len({cache.spec.num_heads for cache in self.caches}) == 1
+        self.count = math.gcd(*(cache._head_groups for cache in self.caches)) if alike else 1
         if self.count == 1:
             self.axes = {}
 
-    def specs(self, given: Sequence[PartitionSpec]) -> list[tuple[PartitionSpec, ...]]:
+    def specs(self, given: Sequence[PartitionSpec], mesh: Any) -> list[tuple[PartitionSpec, ...]]:
         """Of the operands and of the results, from how the caches' arrays are split."""
         specs = dict(zip(self.operands, given))
         found: set[MeshAxis] = set()
@@ -142,9 +143,15 @@ class _HeadAxes:
                 shown = ", ".join(f"{x} as {specs[x.arrays[0]]}" for x in self.caches)
                 raise ValueError(
                     "outside jax.shard_map, the caches of one call must have equal head counts and "
-                    f"be split alike, by heads alone; got {shown}"
+                    f"be split alike, by heads alone; got {shown}. Split only an axis that starts "
+                    "with the heads, as jaxkv.partition_specs does"
                 )
         axis = found.pop() if found else None
+        if self.count % (ways := math.prod(mesh.shape[x] for x in jax.tree.leaves(axis))):
+            raise ValueError(
+                f"{self.caches[0]} is split {ways} ways, which cuts through its heads; use a mesh "
+                f"axis whose size divides {self.count}"
+            )
         if self.leader:
             axis = dict(enumerate(specs[self.leader])).get(len(self.leader.shape) - 2)
 
@@ -157,7 +164,7 @@ class _HeadAxes:
 
 
 def _explicit(rebind: Function, heads: _HeadAxes, avals: Sequence[Any], mesh: Any) -> Function:
-    in_specs, out_specs = heads.specs([aval.sharding.spec for aval in avals])
+    in_specs, out_specs = heads.specs([aval.sharding.spec for aval in avals], mesh)
     per_shard = jax.shard_map(
         lambda *leaves: tuple(rebind(*leaves)),
         mesh=mesh,
@@ -178,7 +185,7 @@ def _auto(local: Function, heads: _HeadAxes) -> Function:
         return tuple(local(*leaves))
 
     def partition(mesh: Any, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
-        specs = heads.specs([x.sharding.spec for x in operands])
+        specs = heads.specs([x.sharding.spec for x in operands], mesh)
         in_shardings, out_shardings = (
             tuple(NamedSharding(mesh, spec) for spec in side) for side in specs
         )

@@ -93,7 +93,14 @@ def test_specs(words, call):
     ("16 8", lambda: jaxkv.wrap(spec(), KEYS, KEYS[..., :8])),
     ("6 5", lambda: jaxkv.wrap(spec(), KEYS, KEYS[:5])),
     ("192 191", lambda: jaxkv.wrap(spec(), *[KEYS.reshape(6, -1)[:, 1:]] * 2)),
-    ("192", lambda: jaxkv.wrap(spec(layout=layouts.HND), *[KEYS.reshape(6, -1)] * 2)),
+    ("192 96", lambda: jaxkv.wrap(spec(), *[KEYS.reshape(6, -1)[:, :96]] * 2)),
+    ("layouts.NHD reshape", lambda: jaxkv.wrap(spec(layout=layouts.HND), KEYS, KEYS)),
+    ("layouts.HND_INTERLEAVED", lambda: wrap_shape((6, 3, 4, 32))),
+    ("[P, 8, 3, 16] whole", lambda: jaxkv.wrap(spec(block_size=8), KEYS, KEYS)),
+    ("[P, 2, 3, 16] whole", lambda: jaxkv.wrap(spec(block_size=2), KEYS, KEYS)),
+    ("[L, num_layers=2", lambda: wrap_shape((4, 6, 4, 6, 16), num_layers=2)),
+    ("one block", lambda: jaxkv.wrap(spec(), *[KEYS.reshape(24, 3, 16)[:0]] * 2)),
+    ("scales[0] [6, 4, 3]", lambda: wrap_codes("token", [np.ones((24, 3), F32)] * 2, (24, 3, 16))),
     ("scales", lambda: jaxkv.wrap(library_spec(Spec("e4m3/token")), *[KEYS.astype(E4M3)] * 2)),
 )
 def test_allocating_and_wrapping(words, call):
@@ -173,8 +180,8 @@ def test_moves(words, call):
 
 @refusals(
     ("block_tables -1", lambda: jaxkv.slots_for([[0, 1], [2]], [[0], [0]], 4)),
-    ("[P, H, reshape", lambda: jaxkv.wrap(spec(block_size=1), ROWS, ROWS)),
-    ("[L, reshape", lambda: jaxkv.wrap(spec(num_layers=6), KEYS, KEYS)),
+    ("[P, H, Reshape", lambda: jaxkv.wrap(spec(), ROWS, ROWS)),
+    ("[L, Reshape", lambda: jaxkv.wrap(spec(num_layers=5), KEYS, KEYS)),
     ("arrays NoneType", lambda: jaxkv.wrap(spec(), KEYS, None)),
     ("scales (k,", lambda: wrap_codes("head", 0.5)),
     ("scales= array", lambda: wrap_codes("token", (1.0, 1.0))),
@@ -188,7 +195,10 @@ def test_slips_of_form(words, call):
     assert_refused(words, call)
 
 
-def wrap_codes(per, scales):
-    return jaxkv.wrap(
-        spec(format=formats.Scaled(E4M3, per)), *[KEYS.astype(E4M3)] * 2, scales=scales
-    )
+def wrap_codes(per, scales, shape=KEYS.shape):
+    codes = np.zeros(shape, E4M3)
+    return jaxkv.wrap(spec(format=formats.Scaled(E4M3, per)), codes, codes, scales=scales)
+
+
+def wrap_shape(shape, **changes):
+    return jaxkv.wrap(spec(layout=layouts.INTERLEAVED, **changes), np.zeros(shape, BF16))
