@@ -293,3 +293,17 @@ def test_export_and_pickle(rng):
     data = jax.export.export(step, disabled_checks=allowed)(cache).serialize()
     result = jax.export.deserialize(data).call(cache)
     assert_holds(result, reference.zero_blocks(twin, [1]), shape)
+
+
+@pytest.mark.parametrize("mode", ["Explicit", "Auto"])
+def test_a_transfer_between_shapes_that_group_their_heads_differently(rng, mode):
+    spec, shape = ENGINES[1]
+    source, target = random_twin(rng, spec, 3), random_twin(rng, spec.but(layout="HND"), 3)
+    mesh, merged = make_mesh(mode), (2, -1, 512)
+    # `[L, P, n]` is padded only in `NHD`; here its last axis starts with the heads.
+    caches = [on_mesh(*x, mesh, head_axis="model")[0] for x in ((source, shape), (target, merged))]
+    with jax.set_mesh(mesh):
+        move = jax.jit(functools.partial(jaxkv.transfer_blocks, src_blocks=[2], dst_blocks=[0]))
+        compiled = move.lower(*caches).compile()
+        assert not COLLECTIVES.search(compiled.as_text())
+        assert_holds(compiled(*caches), reference.transfer_blocks(source, target, [2], [0]), merged)
