@@ -1,13 +1,14 @@
 """Generates text with a Llama-style model whose KV cache is kept by jaxkv.
 
-The default pool is small on purpose: prompts share blocks, copy them on write, and take turns
-in host memory. The engine is in serving/.
+The default pool is small on purpose: prompts reuse cached blocks, and take turns in host
+memory. The engine is in serving/.
 """
 
 import argparse
 import math
 import sys
 import time
+from pathlib import Path
 
 import jax
 from serving.checkpoint import add_model_arguments, model_from_arguments
@@ -57,6 +58,12 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         type=positive,
         help=f"size of the device pool, in blocks of {BLOCK_SIZE} tokens (default: two sequences)",
     )
+    parser.add_argument(
+        "--saved-prompts",
+        type=Path,
+        metavar="FOLDER",
+        help="keep the prompts' blocks there, and skip the prefill of those that it already has",
+    )
     return parser.parse_args(argv)
 
 
@@ -73,7 +80,7 @@ def run(engine: Engine) -> float:
         if sys.stderr.isatty() or scheduler.num_unfinished < before:
             progress(
                 f"{scheduler.stats.generated:5} tokens; {len(scheduler.running)} running, "
-                f"{len(scheduler.parked)} on the host, {len(scheduler.waiting)} waiting ",
+                f"{len(scheduler.waiting)} waiting ",
                 end="\r" if sys.stderr.isatty() and scheduler.num_unfinished else "\n",
             )
     return time.perf_counter() - start
@@ -98,24 +105,24 @@ def main(argv: list[str] | None = None) -> None:
     width = math.ceil((max(map(len, prompts)) + args.max_tokens) / BLOCK_SIZE)
     limits = Limits(args.blocks or 2 * width, table_width=width, block_size=BLOCK_SIZE)
     sample = [token for prompt in prompts for token in prompt][:CALIBRATION_TOKENS]
-    engine = Engine(model, limits, format, static_scales(model, format, sample))
+    scales, device = static_scales(model, format, sample), jax.devices()[0].device_kind
     try:
-        sequences = [engine.scheduler.add(prompt, args.max_tokens) for prompt in prompts]
-    except ValueError as error:
+        engine = Engine(model, limits, format, scales, args.saved_prompts)
+        sequences = [engine.add(prompt, args.max_tokens) for prompt in prompts]
+        progress(f"Compiling for {device}, with {limits.num_blocks} blocks of {format_name}")
+        engine.warm_up()
+        seconds = run(engine)
+    except (ImportError, OSError, ValueError) as error:  # too few blocks, or --saved-prompts
         raise SystemExit(f"error: {error}") from error
-
-    device = jax.devices()[0].device_kind
-    progress(f"Compiling for {device}, with {limits.num_blocks} blocks of {format_name}")
-    engine.warm_up()
-    seconds = run(engine)
 
     for text, sequence in zip(texts, sequences, strict=True):
         print(f"\n> {text}\n{tokenizer.decode(sequence.completion)}")
     stats = engine.scheduler.stats
     print(f"\n{stats.generated} tokens, {stats.generated / seconds:.1f} tokens/s on {device}")
+    print(f"Prefilled {stats.prefilled} of {sum(map(len, prompts))} prompt tokens")
     print(
-        f"Blocks: {stats.shared} shared, {stats.copied} copied on write, "
-        f"{stats.offloaded} offloaded, {stats.restored} restored"
+        f"Blocks: {stats.reused} reused, {stats.offloaded} offloaded, {stats.restored} restored, "
+        f"{stats.loaded} loaded from files"
     )
 
 

@@ -1,6 +1,7 @@
-"""Carries out the scheduler's plans with one jitted step, in which prompts and decodes mix."""
+"""Carries out the scheduler's plans with one jitted step: prompts, decodes, offload and restore."""
 
 import functools
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -8,43 +9,43 @@ import numpy as np
 
 import jaxkv
 from serving.llama import Llama
-from serving.scheduler import Limits, Plan, Scheduler
+from serving.saved_prompts import SavedPrompts
+from serving.scheduler import Limits, Plan, Scheduler, Sequence
 
 
 class Batch(NamedTuple):
-    """A plan as int32 arrays of fixed shapes, padded with -1, which jaxkv skips."""
+    """A plan as int32 arrays of fixed shapes. Blocks are padded with -1, which jaxkv skips."""
 
     tokens: Any  # [N]: each row's new tokens, end to end
     starts: Any  # [B + 1]: where each row's begin
     lengths: Any  # [B]
     tables: Any  # [B, M]
-    copy: Any  # [2, B]: sources, then destinations
-    zero: Any  # blocks that are new in this step
+    zero: Any  # blocks that get their first token in this step
+    offload: Any  # sources, then destinations
+    restore: Any
 
     @classmethod
     def of(cls, plan: Plan, limits: Limits, num_tokens: int) -> "Batch":
-        rows = limits.batch_size
-        batch = cls(
-            tokens=np.zeros(num_tokens, np.int32),
-            starts=np.zeros(rows + 1, np.int32),
-            lengths=np.zeros(rows, np.int32),
-            tables=np.full((rows, limits.table_width), -1, np.int32),
-            copy=_pairs(plan.copy, rows),
-            zero=np.full(rows + limits.blocks_for(num_tokens), -1, np.int32),
-        )
-        batch.zero[: len(plan.zero)] = plan.zero
-        for row, (sequence, positions) in enumerate(plan.rows):
-            start, end = batch.starts[row], batch.starts[row] + len(positions)
-            batch.tokens[start:end] = sequence.tokens[positions.start : positions.stop]
-            batch.starts[row + 1 :] = end
-            batch.lengths[row] = positions.stop
-            batch.tables[row, : len(sequence.blocks)] = sequence.blocks
-        return batch
+        rows, size, most = limits.batch_size, limits.block_size, limits.max_new_blocks
+        tokens, starts, lengths = (np.zeros(n, np.int32) for n in (num_tokens, rows + 1, rows))
+        tables, zero = np.full((rows, limits.table_width), -1, np.int32), []
+        for row, (sequence, positions, table) in enumerate(plan.rows):
+            start, end = starts[row], starts[row] + len(positions)
+            tokens[start:end] = sequence.tokens[positions.start : positions.stop]
+            starts[row + 1 :] = end
+            lengths[row] = positions.stop
+            tables[row, : len(table)] = table
+            zero += [table[p // size] for p in positions if p % size == 0]
+        moves = (np.stack([_padded(x, most) for x in xs]) for xs in (plan.offload, plan.restore))
+        return cls(tokens, starts, lengths, tables, _padded(zero, most), *moves)
+
+
+def _padded(blocks: list[int], width: int) -> np.ndarray:
+    return np.array(blocks + [-1] * (width - len(blocks)), np.int32)
 
 
 def advance(cache: jaxkv.Cache, model: Llama, batch: Batch) -> tuple[jaxkv.Cache, jax.Array]:
     """Runs the model on a batch and picks each row's next token greedily."""
-    cache = jaxkv.copy_blocks(cache, *batch.copy)
     # A per-block scale only grows, so a recycled block must forget its last owner's.
     cache = jaxkv.zero_blocks(cache, batch.zero)
     cache, hidden = model.forward_ragged(
@@ -55,24 +56,26 @@ def advance(cache: jaxkv.Cache, model: Llama, batch: Batch) -> tuple[jaxkv.Cache
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
 def step(
-    cache: jaxkv.Cache,
-    host: jaxkv.Cache,
-    model: Llama,
-    batch: Batch,
-    offload: jax.Array,
-    restore: jax.Array,
+    cache: jaxkv.Cache, host: jaxkv.Cache, model: Llama, batch: Batch
 ) -> tuple[jaxkv.Cache, jaxkv.Cache, jax.Array]:
     """Blocks cross the host link while the model runs."""
-    return jaxkv.with_transfers(
-        advance, cache, host, model, batch, offload=tuple(offload), restore=tuple(restore)
-    )
+    moves: Any = {"offload": tuple(batch.offload), "restore": tuple(batch.restore)}
+    return jaxkv.with_transfers(advance, cache, host, model, batch, **moves)
 
 
 class Engine:
-    """Add requests with `scheduler.add`, then call `step` until none is unfinished."""
+    """Call `add` for each request, then `step` until the scheduler has none unfinished.
+
+    With a `folder`, prompts' blocks are saved there, and loaded in place of a prefill.
+    """
 
     def __init__(
-        self, model: Llama, limits: Limits, format: Any = None, scales: Any = None
+        self,
+        model: Llama,
+        limits: Limits,
+        format: Any = None,
+        scales: Any = None,
+        folder: Path | None = None,
     ) -> None:
         self.model, self.limits = model, limits
         self.scheduler = Scheduler(limits, model.config.stop_tokens)
@@ -82,6 +85,10 @@ class Engine:
         # committed as well, the step would compile again.
         self.cache = jax.device_put(cache, jax.local_devices()[0])
         self.host = jaxkv.allocate_like(self.cache, limits.num_host_blocks, memory="pinned_host")
+        self.saved = SavedPrompts(folder, model, spec, scales) if folder else None
+
+    def add(self, prompt: list[int], max_tokens: int) -> Sequence:
+        return self.scheduler.add(prompt, max_tokens, self.saved.match(prompt) if self.saved else 0)
 
     def warm_up(self) -> None:
         """Compiles the step for both its sizes, by running it on nothing but padding."""
@@ -90,18 +97,15 @@ class Engine:
 
     def step(self) -> Plan:
         plan = self.scheduler.plan()
-        needed = sum(len(positions) for _, positions in plan.rows)
-        num_tokens = next(size for size in self.limits.step_sizes if size >= needed)
-        self.scheduler.finish(plan, self._run(plan, num_tokens))
+        needed = sum(len(row.positions) for row in plan.rows)
+        tokens = self._run(plan, next(size for size in self.limits.step_sizes if size >= needed))
+        if self.saved:
+            self.cache = self.saved.load(self.cache, plan.loads)
+            self.saved.save(self.cache, plan.rows)
+        self.scheduler.finish(plan, tokens)
         return plan
 
     def _run(self, plan: Plan, num_tokens: int) -> list[int]:
         batch = Batch.of(plan, self.limits, num_tokens)
-        moves = (_pairs(p, self.limits.table_width) for p in (plan.offload, plan.restore))
-        self.cache, self.host, tokens = step(self.cache, self.host, self.model, batch, *moves)
+        self.cache, self.host, tokens = step(self.cache, self.host, self.model, batch)
         return list(tokens.tolist()[: len(plan.rows)])
-
-
-def _pairs(pairs: list[tuple[int, int]], width: int) -> np.ndarray:
-    """`[2, width]`: the sources, then the destinations."""
-    return np.array(pairs + [(-1, -1)] * (width - len(pairs)), np.int32).T

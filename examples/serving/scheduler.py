@@ -1,10 +1,11 @@
-"""What each step does: continuous batching, prefix sharing and preemption. No JAX here."""
+"""What each step does: continuous batching and preemption over a `BlockPool`. No arrays here."""
 
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from serving.blocks import BlockAllocator
+from jaxkv.prefix import BlockPool
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,12 @@ class Limits:
 
     @property
     def num_host_blocks(self) -> int:
-        """Always enough, because nothing new starts while a sequence is parked."""
         return self.batch_size * self.table_width
+
+    @property
+    def max_new_blocks(self) -> int:
+        """In a step, one sequence starts and the others grow by a block. This bounds the moves."""
+        return self.table_width + self.batch_size - 1
 
     def blocks_for(self, num_tokens: int) -> int:
         return math.ceil(num_tokens / self.block_size)
@@ -36,51 +41,57 @@ class Sequence:
     tokens: list[int]  # the prompt, then what has been generated
     prompt_length: int
     max_length: int
+    num_saved: int  # leading tokens whose blocks are in files
     num_cached: int = 0
-    blocks: list[int] = field(default_factory=list)  # host blocks while it is parked
 
     @property
     def completion(self) -> list[int]:
         return self.tokens[self.prompt_length :]
 
 
+class Row(NamedTuple):
+    sequence: Sequence
+    positions: range  # whose KV the step writes
+    table: list[int]
+
+
 @dataclass
 class Plan:
-    """One step. Its fields take effect in this order; pairs are (source, destination) blocks."""
+    """One step. Its fields take effect in this order; moves are (sources, destinations)."""
 
-    offload: list[tuple[int, int]] = field(default_factory=list)
-    copy: list[tuple[int, int]] = field(default_factory=list)
-    zero: list[int] = field(default_factory=list)
-    rows: list[tuple[Sequence, range]] = field(default_factory=list)  # positions to compute
-    restore: list[tuple[int, int]] = field(default_factory=list)
+    offload: tuple[list[int], list[int]] = ([], [])
+    rows: list[Row] = field(default_factory=list)  # computed by the model
+    restore: tuple[list[int], list[int]] = ([], [])
+    loads: list[Row] = field(default_factory=list)  # read from files
 
 
 @dataclass
 class Stats:
-    """Tokens generated, then counts of blocks."""
+    """Tokens generated and tokens of prompts computed, then counts of blocks."""
 
     generated: int = 0
-    shared: int = 0
-    copied: int = 0
+    prefilled: int = 0
+    reused: int = 0
     offloaded: int = 0
     restored: int = 0
+    loaded: int = 0
 
 
 class Scheduler:
     def __init__(self, limits: Limits, stop_tokens: tuple[int, ...]) -> None:
         self.limits, self.stop_tokens = limits, stop_tokens
-        self.device = BlockAllocator(limits.num_blocks)
-        self.host = BlockAllocator(limits.num_host_blocks)
+        self.pool = BlockPool(
+            limits.num_blocks, limits.block_size, num_host_blocks=limits.num_host_blocks
+        )
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.parked: list[Sequence] = []  # oldest last
         self.stats = Stats()
 
     @property
     def num_unfinished(self) -> int:
-        return len(self.waiting) + len(self.running) + len(self.parked)
+        return len(self.waiting) + len(self.running)
 
-    def add(self, prompt: list[int], max_tokens: int) -> Sequence:
+    def add(self, prompt: list[int], max_tokens: int, num_saved: int = 0) -> Sequence:
         if not prompt or max_tokens < 1:
             raise ValueError("a request needs a prompt, and at least one token to generate")
         needed = self.limits.blocks_for(len(prompt) + max_tokens)
@@ -89,99 +100,56 @@ class Scheduler:
                 f"{len(prompt)} prompt tokens and {max_tokens} new ones need {needed} blocks, "
                 f"but a sequence can have {most}: use more blocks or fewer tokens"
             )
-        self.waiting.append(Sequence(list(prompt), len(prompt), len(prompt) + max_tokens))
-        return self.waiting[-1]
+        sequence = Sequence(list(prompt), len(prompt), len(prompt) + max_tokens, num_saved)
+        self.waiting.append(sequence)
+        return sequence
 
     def plan(self) -> Plan:
         """A token for each sequence, or a chunk for the one that is still reading its prompt."""
-        if all(sequence.completion for sequence in self.running):
-            self._admit()
-        plan = Plan()
-        for sequence in self.running:  # _park pops from the end, which the loop has not reached
-            if self._extend(plan, sequence):
-                continue
-            # One sequence leaves per step. Others that find no block sit this step out.
-            if not plan.offload and sequence is not self.running[-1]:
-                self._park(plan)
-                self._extend(plan, sequence)
-        if self.parked and not plan.offload:
-            self._resume(plan)
+        decoding = all(s.num_cached + 1 == len(s.tokens) for s in self.running)
+        if decoding and self.waiting and len(self.running) < self.limits.batch_size:
+            self._admit(self.waiting[0])
+        while not all(self.pool.reserve(s, len(s.tokens)) for s in self.running):
+            # The youngest gives way. Its full blocks stay cached, on the device or on the host.
+            self.waiting.appendleft(self.running.pop())
+            self.pool.release(self.waiting[0])
+        offload, restore = self.pool.take_moves()
+        plan = Plan(offload=offload, restore=restore)
+        for sequence in self.running:
+            start, table = sequence.num_cached, self.pool.table(sequence)
+            if start < sequence.num_saved:
+                plan.loads.append(Row(sequence, range(start, sequence.num_saved), table))
+            elif set(restore[1]).isdisjoint(table):  # A restore lands only after the step.
+                stop = min(start + self.limits.chunk_size, len(sequence.tokens))
+                plan.rows.append(Row(sequence, range(start, stop), table))
         return plan
 
     def finish(self, plan: Plan, next_tokens: list[int]) -> None:
         """Takes the model's choice for each row of the plan."""
-        self.stats.copied += len(plan.copy)
-        self.stats.offloaded += len(plan.offload)
-        self.stats.restored += len(plan.restore)
-        for (sequence, positions), token in zip(plan.rows, next_tokens, strict=True):
+        self.stats.offloaded += len(plan.offload[0])
+        self.stats.restored += len(plan.restore[0])
+        self.stats.loaded += sum(self.limits.blocks_for(len(x.positions)) for x in plan.loads)
+        for sequence, positions, _ in plan.rows + plan.loads:
             sequence.num_cached = positions.stop
+            self.pool.commit(sequence, sequence.tokens[: positions.stop])
+        for (sequence, positions, _), token in zip(plan.rows, next_tokens, strict=True):
+            if not sequence.completion:
+                self.stats.prefilled += len(positions)
             if sequence.num_cached < len(sequence.tokens):
                 continue  # more of the prompt is to come
             sequence.tokens.append(token)
             self.stats.generated += 1
             if token in self.stop_tokens or len(sequence.tokens) == sequence.max_length:
                 self.running.remove(sequence)
-                self.device.release(sequence.blocks)
+                self.pool.release(sequence)
 
-    def _admit(self) -> None:
-        """Starts the next prompt on the longest prefix that a running sequence has cached."""
-        if not self.waiting or self.parked or len(self.running) == self.limits.batch_size:
-            return
-        sequence = self.waiting[0]
-        matches = [(_reusable_tokens(sequence, other), other.blocks) for other in self.running]
-        length, blocks = max(matches, default=(0, []))
-        if not self._has_room(sequence, reused=length // self.limits.block_size):
-            return
-        sequence.num_cached = length
-        sequence.blocks = self.device.share(blocks[: self.limits.blocks_for(length)])
-        self.stats.shared += len(sequence.blocks)
-        self.running.append(self.waiting.popleft())
-
-    def _has_room(self, sequence: Sequence, reused: int = 0) -> bool:
-        """Whether it fits and leaves a block for each running sequence to grow into."""
-        needed = self.limits.blocks_for(len(sequence.tokens)) - reused
-        return needed + len(self.running) <= self.device.num_free
-
-    def _extend(self, plan: Plan, sequence: Sequence) -> bool:
-        """Plans its next tokens, up to a chunk, if there are blocks to write them to."""
-        start, blocks = sequence.num_cached, sequence.blocks
-        positions = range(start, min(start + self.limits.chunk_size, len(sequence.tokens)))
-        num_new = self.limits.blocks_for(positions.stop) - len(blocks)
-        must_copy = start % self.limits.block_size > 0 and self.device.is_shared(blocks[-1])
-        if num_new + must_copy > self.device.num_free:
-            return False
-        if must_copy:  # copy-on-write
-            shared = blocks.pop()
-            blocks += self.device.take(1)
-            self.device.release([shared])
-            plan.copy.append((shared, blocks[-1]))
-        new = self.device.take(num_new)
-        blocks += new
-        plan.zero += new
-        plan.rows.append((sequence, positions))
-        return True
-
-    def _park(self, plan: Plan) -> None:
-        """Moves the youngest sequence to the host. This very step may reuse its blocks."""
-        self.parked.append(self.running.pop())
-        plan.offload = _move(self.parked[-1], self.device, self.host)
-
-    def _resume(self, plan: Plan) -> None:
-        """Brings the oldest parked sequence back during this step, to run from the next."""
-        if self._has_room(self.parked[-1]):
-            self.running.append(self.parked.pop())
-            plan.restore = _move(self.running[-1], self.host, self.device)
-
-
-def _move(
-    sequence: Sequence, source: BlockAllocator, target: BlockAllocator
-) -> list[tuple[int, int]]:
-    old, sequence.blocks = sequence.blocks, target.take(len(sequence.blocks))
-    source.release(old)
-    return list(zip(old, sequence.blocks, strict=True))
-
-
-def _reusable_tokens(new: Sequence, other: Sequence) -> int:
-    """Their common prefix, short of the last prompt token, whose logits must be computed."""
-    limit = min(len(new.tokens) - 1, other.num_cached)
-    return next((i for i in range(limit) if new.tokens[i] != other.tokens[i]), limit)
+    def _admit(self, sequence: Sequence) -> None:
+        """Starts it, if it fits and leaves a block for each running sequence to grow into."""
+        sequence.num_cached = self.pool.admit(sequence, sequence.tokens)
+        hits = self.limits.blocks_for(sequence.num_cached)
+        needed = self.limits.blocks_for(len(sequence.tokens)) - hits
+        if needed + len(self.running) > self.pool.num_free:
+            self.pool.release(sequence)
+        else:
+            self.stats.reused += hits
+            self.running.append(self.waiting.popleft())

@@ -1,6 +1,7 @@
 """The examples: the engine against a dense forward pass, recorded K and V, and the commands."""
 
 import collections
+import dataclasses
 import re
 import subprocess
 import sys
@@ -21,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 import generate
 import kv_quality
 from serving import checkpoint, engine
+from serving.kv_formats import KV_FORMATS
 from serving.llama import random_llama
 from serving.scheduler import Limits, Plan, Scheduler
 from serving.tokenizer import ByteTokenizer
@@ -45,17 +47,24 @@ def real_model():
     return name
 
 
-def serve(model, prompts, max_tokens, limits):
-    """Runs the engine to the end, and checks that every kind of move and a mixed step happened."""
-    server = engine.Engine(model, limits)
-    sequences = [server.scheduler.add(prompt, max_tokens) for prompt in prompts]
-    steps = []
+def serve(server, prompts, max_tokens):
+    """Runs the engine to the end, and returns the sequences and each step's plan."""
+    sequences, plans = [server.add(prompt, max_tokens) for prompt in prompts], []
     while server.scheduler.num_unfinished:
-        steps.append([len(positions) for _, positions in server.step().rows])
-    assert any(min(counts) == 1 < max(counts) for counts in steps if counts)
-    stats = server.scheduler.stats
-    assert stats.shared and stats.copied and stats.offloaded and stats.restored
-    return sequences
+        plans.append(server.step())
+    return sequences, plans
+
+
+def assert_dense_tokens(model, sequences):
+    """Each token is the dense model's choice after those before it, so greedy decoding agrees."""
+    model = jax.device_get(model)
+    for sequence in sequences:
+        logits, _ = dense_llama.forward(model, sequence.tokens[:-1])
+        assert sequence.completion == logits[sequence.prompt_length - 1 :].argmax(-1).tolist()
+
+
+def compilations(caplog):
+    return collections.Counter(re.findall(r"Compiling jit\((\w+)\)", caplog.text))
 
 
 @pytest.mark.parametrize("weights", ["random", "real"])
@@ -67,16 +76,17 @@ def test_engine_equals_a_dense_pass_and_compiles_two_sizes(weights, request, cap
         model, tokenizer = random_llama(np.float32), ByteTokenizer()
         texts, max_tokens, limits = generate.PROMPTS, 48, Limits(16, 8)
     engine.step.clear_cache()
+    server = engine.Engine(model, limits)
     with jax.log_compiles():
-        sequences = serve(model, map(tokenizer.encode_chat, texts), max_tokens, limits)
-    compiled = collections.Counter(re.findall(r"Compiling jit\((\w+)\)", caplog.text))
-    assert compiled["step"] == 2
-
-    # Each token is the dense model's choice after those before it, so greedy decoding agrees.
-    model = jax.device_get(model)
-    for sequence in sequences:
-        logits, _ = dense_llama.forward(model, sequence.tokens[:-1])
-        assert sequence.completion == logits[sequence.prompt_length - 1 :].argmax(-1).tolist()
+        sequences, plans = serve(server, map(tokenizer.encode_chat, texts), max_tokens)
+    assert compilations(caplog)["step"] == 2
+    sizes = [[len(row.positions) for row in plan.rows] for plan in plans if plan.rows]
+    assert any(min(counts) == 1 < max(counts) for counts in sizes)
+    stats = server.scheduler.stats
+    assert stats.reused and stats.offloaded
+    if weights == "random":
+        assert any(plan.rows and plan.offload[0] and plan.restore[0] for plan in plans)
+    assert_dense_tokens(model, sequences)
     if weights == "real":
         assert tokenizer.decode(sequences[3].completion) == "The capital of France is Paris."
 
@@ -85,45 +95,92 @@ def test_engine_equals_a_dense_pass_and_compiles_two_sizes(weights, request, cap
 def test_engine_steps_are_in_place():
     server = engine.Engine(random_llama(np.float32), Limits(64, 4))
     batch = engine.Batch.of(Plan(), server.limits, 35)
-    moves = np.full((2, 4), -1, np.int32)
-    jaxkv.testing.assert_in_place(
-        engine.step, server.cache, server.host, server.model, batch, moves, moves
-    )
+    jaxkv.testing.assert_in_place(engine.step, server.cache, server.host, server.model, batch)
+
+
+def test_a_later_engine_loads_the_blocks_that_its_prompts_begin_with(tmp_path, caplog):
+    model, limits, text = random_llama(np.float32), Limits(16, 8), list(range(100))
+    serve(engine.Engine(model, limits, folder=tmp_path), [text[:70]], 1)
+    engine.step.clear_cache()
+    assert len(list(tmp_path.iterdir())) == 4
+
+    # One that ends with a block, the same one, a longer one, and one that differs from the start.
+    prompts = [text[:32], text[:70], text, text[1:40]]
+    with jax.log_compiles():
+        for prompt, first in zip(prompts, [16, 64, 64, 0]):
+            server = engine.Engine(model, limits, folder=tmp_path)
+            sequences, plans = serve(server, [prompt], 8)
+            assert min(row.positions.start for plan in plans for row in plan.rows) == first
+            assert_dense_tokens(model, sequences)
+    assert compilations(caplog)["step"] == 2
+
+    # A block that is already in the pool is not read again.
+    server = engine.Engine(model, limits, folder=tmp_path)
+    assert_dense_tokens(model, serve(server, prompts, 20)[0])
+    assert server.scheduler.stats.loaded == 1 + 2 + 2 + 2
+
+    tuned = dataclasses.replace(model, embedding=model.embedding.at[3, 5].add(1))
+    assert engine.Engine(tuned, limits, folder=tmp_path).add(text, 1).num_saved == 0
+    assert engine.Engine(model, limits, BF16, folder=tmp_path).add(text, 1).num_saved == 0
+
+
+def test_a_recycled_block_forgets_its_scale():
+    model, limits = random_llama(np.float32), Limits(3, 3)
+    loud = dataclasses.replace(model, layers=model.layers | {"v": model.layers["v"] * 1000})
+    fresh, used = (engine.Engine(x, limits, KV_FORMATS["int8-block"]) for x in (model, loud))
+    serve(used, [[255] * 40], 8)
+    used.model = model
+    tokens = [serve(x, [list(range(20))], 28)[0][0].tokens for x in (fresh, used)]
+    assert tokens[0] == tokens[1]
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_scheduler_never_loses_a_token_or_a_block(seed):
     """Plays random plans on pools whose entries name the prefix that was cached there."""
-    rng = np.random.default_rng(seed)
+    rng, totals = np.random.default_rng(seed), collections.Counter()
     for _ in range(50):
         size, batch_size, chunk_size = rng.integers(1, 6, 3).tolist()
         width = -(-24 // size)
         limits = Limits(width + int(rng.integers(width)), width, size, batch_size, chunk_size)
         scheduler = Scheduler(limits, stop_tokens=(9,))
         for _ in range(8):
-            scheduler.add(rng.integers(2, size=rng.integers(1, 13)).tolist(), 12)
+            prompt = rng.integers(2, size=rng.integers(1, 13)).tolist()
+            scheduler.add(prompt, 12, int(rng.integers(len(prompt))) // size * size)
         device = np.full((limits.num_blocks, size), None)
         host = np.full((limits.num_host_blocks, size), None)
-        while scheduler.num_unfinished:
+        for _ in range(8 * 24 * 4):
             plan = scheduler.plan()
-            assert plan.rows or plan.offload or plan.restore
-            assert sum(len(positions) for _, positions in plan.rows) <= limits.step_sizes[-1]
-            move(device, host, plan.offload)
-            move(device, device, plan.copy)
-            device[plan.zero] = None
-            for sequence, positions in plan.rows:
-                for p in positions:
-                    device[sequence.blocks[p // size], p % size] = str(sequence.tokens[: p + 1])
-            for sequence, positions in plan.rows:
-                expected = [str(sequence.tokens[: p + 1]) for p in range(positions.stop)]
-                assert device[sequence.blocks].ravel()[: positions.stop].tolist() == expected
-            move(host, device, plan.restore)
+            assert plan.rows or plan.restore[0] or plan.loads
+            needed = sum(len(row.positions) for row in plan.rows)
+            assert needed <= limits.step_sizes[-1]
+            batch = engine.Batch.of(plan, limits, needed)
+            assert {x.shape[-1] for x in batch[-3:]} == {limits.max_new_blocks}
+            move(device, host, batch.offload)
+            device[batch.zero[batch.zero >= 0]] = None
+            write_and_check(device, plan.rows)
+            move(host, device, batch.restore)
+            write_and_check(device, plan.loads)
             scheduler.finish(plan, rng.integers(10, size=len(plan.rows)).tolist())
-        assert (scheduler.device.num_free, scheduler.host.num_free) == (len(device), len(host))
+            if not scheduler.num_unfinished:
+                break
+        assert (scheduler.num_unfinished, scheduler.pool.num_free) == (0, len(device))
+        totals.update(vars(scheduler.stats))
+    assert all(totals.values())
 
 
-def move(source, target, pairs):
-    target[[to for _, to in pairs]] = source[[origin for origin, _ in pairs]]
+def move(source, target, blocks):
+    sources, destinations = blocks[:, blocks[0] >= 0]
+    target[destinations] = source[sources]
+
+
+def write_and_check(device, rows):
+    size = device.shape[1]
+    for sequence, positions, table in rows:
+        for p in positions:
+            device[table[p // size], p % size] = str(sequence.tokens[: p + 1])
+    for sequence, positions, table in rows:
+        expected = [str(sequence.tokens[: p + 1]) for p in range(positions.stop)]
+        assert device[table].ravel()[: positions.stop].tolist() == expected
 
 
 @pytest.mark.parametrize("format", ["bf16", "e4m3/head", "e5m2/token", "int8/block"])
@@ -189,8 +246,27 @@ def test_generate_with_random_weights(options, capsys):
     out = capsys.readouterr().out
     assert all(f"> {prompt}\n" in out for prompt in generate.PROMPTS)
     assert re.search(r"288 tokens, [\d.]+ tokens/s", out)
-    counts = re.search(r"(\d+) shared, (\d+) copied on write, (\d+) offloaded, (\d+) restored", out)
+    counts = re.search(r"(\d+) reused, (\d+) offloaded, (\d+) restored", out)
     assert all(map(int, counts.groups()))
+
+
+@pytest.mark.parametrize("options", [[], ["--kv-format=e4m3-head", "--dtype=bfloat16"]], ids=str)
+def test_a_second_run_skips_the_prefill_of_saved_prompts(options, tmp_path, capsys):
+    arguments = ["--random-weights", f"--saved-prompts={tmp_path / 'kv'}", *options]
+    texts, prefilled = [], []
+    for _ in range(2):
+        generate.main(arguments)
+        out = capsys.readouterr().out
+        texts.append(out[: out.index("\n288 tokens")])
+        prefilled.append(int(re.search(r"Prefilled (\d+) of", out)[1]))
+    assert texts[0] == texts[1]
+    prompts = map(ByteTokenizer().encode_chat, generate.PROMPTS)
+    assert prefilled[1] == sum((len(prompt) - 1) % 16 + 1 for prompt in prompts) < prefilled[0]
+
+    for path in (tmp_path / "kv").iterdir():
+        path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(SystemExit, match=r"error: .*\.safetensors"):
+        generate.main(arguments)
 
 
 def test_generate_from_a_folder(real_model, capsys):
