@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist worksteal
 CC_FILES = $(shell find cc -type f)
+SOURCES = pyproject.toml CMakeLists.txt $(CC_FILES) $(wildcard cmake/* jaxkv/*.py jaxkv/*/*.py)
 
 # With a GPU, build for that GPU alone and install JAX's CUDA build. Without one, leave CUDA out.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 '^[0-9]' | tr -d .)
@@ -16,7 +17,7 @@ EXTRAS = test,lint,cuda13
 PYTEST += --require-gpu
 endif
 
-.PHONY: demo test benchmark lint sanitize-gpu sanitize-cpu
+.PHONY: demo test test-levanter benchmark lint sanitize-gpu sanitize-cpu
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/generate.py $(ARGS)
@@ -24,6 +25,11 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(PYTEST) -m "not large" $(if $(GPU),--hypothesis-profile=long) $(ARGS)
 	$(if $(GPU),$(PYTEST) -n 0 -m large $(ARGS) || test $$? = 5)
+
+# Levanter needs Python 3.12, and an older JAX and safetensors than the other targets take.
+LEVANTER_VENV ?= .venv-levanter
+test-levanter: $(LEVANTER_VENV)/installed
+	$(LEVANTER_VENV)/bin/python -m pytest tests/project/test_levanter.py $(ARGS)
 
 benchmark: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -39,7 +45,7 @@ TOOLS ?= memcheck racecheck initcheck synccheck
 # These launch none of jaxkv's kernels, or test only how a handler reads its plan.
 NOT_SANITIZED = architectures build imports loaders plan_fields pool_cases pool_states refusals
 # These run on the CPU or in other processes, or spend their time in cuBLAS.
-NOT_SANITIZED += benchmarks ecosystem examples
+NOT_SANITIZED += benchmarks ecosystem examples levanter
 FILES ?= $(filter-out $(NOT_SANITIZED:%=test_%.py),$(notdir $(wildcard tests/*/test_*.py)))
 RUNS = $(filter-out racecheck/test_endurance.py,$(foreach tool,$(TOOLS),$(FILES:%=$(tool)/%)))
 sanitize-gpu: $(RUNS)
@@ -67,7 +73,13 @@ sanitize-cpu: $(VENV)/installed
 	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu PYTHONPATH=$(CURDIR)/build/asan \
 	  $(filter-out --require-gpu,$(PYTEST)) -m "not large" --capture=sys $(ARGS)
 
-$(VENV)/installed: pyproject.toml CMakeLists.txt $(CC_FILES) $(wildcard cmake/* jaxkv/*.py jaxkv/*/*.py)
+$(VENV)/installed: $(SOURCES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install ".[$(EXTRAS)]"
+	touch $@
+
+$(LEVANTER_VENV)/installed: $(SOURCES)
+	$(PYTHON) -m venv $(LEVANTER_VENV)
+	JAXKV_CUDA=OFF $(LEVANTER_VENV)/bin/pip install . hypothesis pytest \
+	  marin-levanter==0.2.227.dev40316220070
 	touch $@
