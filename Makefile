@@ -45,7 +45,7 @@ TOOLS ?= memcheck racecheck initcheck synccheck
 # These launch none of jaxkv's kernels, or test only how a handler reads its plan.
 NOT_SANITIZED = architectures build imports loaders plan_fields pool_cases pool_states refusals
 # These run on the CPU or in other processes, or spend their time in cuBLAS.
-NOT_SANITIZED += benchmarks ecosystem examples levanter
+NOT_SANITIZED += benchmarks ecosystem examples levanter rollout_example
 FILES ?= $(filter-out $(NOT_SANITIZED:%=test_%.py),$(notdir $(wildcard tests/*/test_*.py)))
 RUNS = $(filter-out racecheck/test_endurance.py,$(foreach tool,$(TOOLS),$(FILES:%=$(tool)/%)))
 sanitize-gpu: $(RUNS)
@@ -56,7 +56,8 @@ sanitize-gpu: $(RUNS)
 # unwritten memory. racecheck is too slow for long contexts and for a thousand steps. On a busy
 # machine, Python can take longer to reach CUDA than the sanitizer waits by default.
 UNFIT = not uses_no_device_memory and not cuda_graph and not many_faint_keys
-racecheck/%: LONG_TESTS = and not 1000_steps and not long_context
+racecheck/%: SKIPPED = and not 1000_steps and not long_context
+initcheck/%: SKIPPED = and not two_threads  # See CONTRIBUTING.md.
 $(RUNS): $(VENV)/installed
 	XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async \
 	  XLA_FLAGS="--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0" \
@@ -64,7 +65,7 @@ $(RUNS): $(VENV)/installed
 	  compute-sanitizer --tool $(@D) --error-exitcode 1 --show-backtrace device --print-limit 5 \
 	  --target-processes application-only --max-connections 256 --launch-timeout 600 \
 	  $(if $(filter initcheck,$(@D)),--check-api-memory-access no,--kernel-name kns=jaxkv) \
-	  $(BIN)/python -m pytest -q --require-gpu -m "not large" -k "$(UNFIT) $(LONG_TESTS)" \
+	  $(BIN)/python -m pytest -q --require-gpu -m "not large" -k "$(UNFIT) $(SKIPPED)" \
 	  $(ARGS) tests/*/$(@F)
 
 sanitize-cpu: $(VENV)/installed

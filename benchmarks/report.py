@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -60,6 +61,7 @@ def _cells(result: Result | None) -> dict[str, str]:
         return {"Time": "**failed**" if result is None else "**wrong result**"}
     share = result.speed(CEILING)
     others = [name for name, time in result.rivals.items() if time and name not in (CEILING, XLA)]
+    others = [name for name in others if not re.fullmatch(r"\d+ us", name)]  # a mere target
     return {
         "Time": duration(result.seconds),
         "Rate": bandwidth(result.nbytes, result.seconds) if result.nbytes else "",

@@ -243,6 +243,7 @@ def test_errors_are_within_twice_those_of_plain_bfloat16_attention(rng, kernel, 
     assert np.abs(ours).max() <= 2 * np.abs(theirs).max()
 
 
+@pytest.mark.long_context
 @each_kernel
 @given(
     format=st.sampled_from(["bf16", "f16", *map("/".join, itertools.product(CODES, PERS))]),
