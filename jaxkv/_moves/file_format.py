@@ -32,7 +32,8 @@ def library() -> Any:
 def write(path: Path, header: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
     """Writes contiguous uint8 tensors. The file appears whole or not at all."""
     safetensors = library()
-    text = json.dumps({**header, "crc32": {name: zlib.crc32(x) for name, x in tensors.items()}})
+    checksums = {name: zlib.crc32(x.data) for name, x in tensors.items()}
+    text = json.dumps({**header, "crc32": checksums})
     metadata = {VERSION_KEY: VERSION, "header": text, "header_crc32": _checksum(text)}
     with _replacing(path) as temporary:
         try:
