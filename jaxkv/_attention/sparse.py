@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -55,8 +56,9 @@ def attend(
         )
     checks.below(slots, name="slots", limit=cache.num_blocks * spec.block_size)
     count = math.prod(tokens)
+    # With split heads, JAX 0.10 cannot merge axes and add one in the same reshape.
     results = shared.run(
-        replicated(query, axes=len(tokens)).reshape(count, 1, *query.shape[-2:]),
+        jnp.expand_dims(replicated(query, axes=len(tokens)).reshape(count, *query.shape[-2:]), 1),
         cache,
         replicated(slots).reshape(count, slots.shape[-1]),
         layer=layer,
@@ -67,4 +69,4 @@ def attend(
         return_lse=return_lse,
         batch_invariant=batch_invariant,
     )
-    return jax.tree.map(lambda x: x.reshape(tokens + x.shape[2:]), results)
+    return jax.tree.map(lambda x: x.squeeze(1).reshape(tokens + x.shape[2:]), results)

@@ -106,6 +106,19 @@ def test_a_replicated_query_need_not_divide_over_the_mesh(rng, mode, heads):
     assert_close(output, selection.expected(**mla(latent())))
 
 
+@pytest.mark.parametrize("tokens", [(), (1,), (6, 1), (1, 2, 3), (2, 1, 3)], ids=str)
+def test_any_leading_axes_keep_the_heads_split(rng, tokens):
+    selection, mesh = make_selection(rng, latent(S=16), tokens, 20, 4), make_mesh("Explicit")
+    by_head = P(*[None] * len(tokens), "model")
+
+    def function(*arguments):
+        return sparse.attend(*arguments, return_lse=True, **mla(latent()))
+
+    output, lse = compile_on(mesh, function, selection.arguments(), (by_head, P(), P()))
+    assert_close(output, selection.expected(**mla(latent())))
+    assert lse.sharding.is_equivalent_to(NamedSharding(mesh, by_head), lse.ndim)
+
+
 def test_each_device_attends_to_its_own_slots_and_heads(rng):
     selections = [make_selection(rng, latent(S=16), K=20, heads=4) for _ in range(2)]
     arguments = jax.tree.map(lambda *xs: np.concatenate(xs), *(x.arguments() for x in selections))

@@ -183,7 +183,7 @@ def test_new_caches_have_the_layout_s_shape(rng, tmp_path, mode):
 @pytest.mark.parametrize("transform", ["scan", "vmap"])
 @cases(ENGINES[2], ENGINES[4])
 def test_layers_can_be_mapped_over(rng, spec, shape, transform):
-    twin, slots = random_twin(rng, spec, 3), wild(rng, 12, 4)
+    twin, slots = Twin(spec, 3), wild(rng, 12, 4)  # No NaN, whose bits XLA's `scan` may change.
     values = [random_values(rng, spec, slots.shape) for _ in range(2)]
 
     def write(cache, values):
