@@ -184,7 +184,8 @@ def test_new_caches_have_the_layout_s_shape(rng, tmp_path, mode):
 @cases(ENGINES[2], ENGINES[4])
 def test_layers_can_be_mapped_over(rng, spec, shape, transform):
     twin, slots = Twin(spec, 3), wild(rng, 12, 4)  # No NaN, whose bits XLA's `scan` may change.
-    values = [random_values(rng, spec, slots.shape) for _ in range(2)]
+    rows = rng.standard_normal((2, 2, len(slots), spec.H, spec.D)).astype(reference.BF16)
+    values = list(map(tuple, rows))
 
     def write(cache, values):
         return jaxkv.store(cache, slots, *values)
