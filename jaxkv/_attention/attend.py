@@ -11,6 +11,7 @@ from jaxkv._attention import plan, ragged, shared
 from jaxkv._cache import arguments
 from jaxkv._cache.arguments import MAX_INDEX, Indices, Layer
 from jaxkv._cache.cache import Cache, expect_cache
+from jaxkv._tokens import batches
 from jaxkv._xla import checks
 from jaxkv._xla.sharding import replicated
 
@@ -92,11 +93,7 @@ def attend(
 def _query(given: Any, cache: Cache, flat: bool) -> jax.Array:
     query, heads, width = shared.as_query(given), cache.spec.num_heads, cache.spec.head_dim
     if query.ndim != 4 - flat or query.shape[-2] % heads or query.shape[-1] != width:
-        fixes = {
-            (3, False): "use query[:, None] for one token each, or pass query_starts",
-            (4, True): "merge its first two axes, or leave out query_starts",
-        }
-        fix = fixes.get((query.ndim, flat), "check the cache's spec")
+        fix = batches.query_fix(query.ndim, flat)
         raise ValueError(
             f"query must be [{'N' if flat else 'B, T'}, Hq, {width}] with Hq a multiple of the "
             f"cache's {heads} heads, got shape {query.shape}; {fix}"

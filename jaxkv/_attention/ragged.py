@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxkv._cache import arguments
 from jaxkv._cache.arguments import Indices
+from jaxkv._tokens import batches
 from jaxkv._tokens.values import slots_for
-from jaxkv._xla import checks
 from jaxkv._xla.sharding import replicated
 
 
@@ -73,19 +73,4 @@ def batch(
         )
     if query_starts is None:
         return tables, lengths, None
-    starts = arguments.indices("query_starts", query_starts)
-    if starts.shape != (len(tables) + 1,):
-        raise ValueError(
-            f"query_starts must be [{len(tables) + 1}], a 0 and then where each row of "
-            f"block_tables ends, got shape {starts.shape}; repeat the last end for padded rows"
-        )
-    _check_starts(starts, limit=num_tokens)
-    return tables, lengths, starts
-
-
-@checks.check
-def _check_starts(starts: jax.Array, *, limit: int) -> None:
-    starts = replicated(starts)
-    in_order = (starts[0] == 0) & (starts[:-1] <= starts[1:]).all() & (starts[-1] <= limit)
-    message = f"jaxkv: query_starts must go from 0 to at most {limit} and never decrease, got {{}}"
-    checks.report(~in_order, message, starts)
+    return tables, lengths, batches.query_starts(query_starts, len(tables), num_tokens)

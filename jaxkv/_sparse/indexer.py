@@ -13,6 +13,7 @@ from jaxkv._cache.arguments import Indices, Layer
 from jaxkv._cache.cache import Cache, expect_cache
 from jaxkv._cache.format import PLAIN_FLOATS, VALUES
 from jaxkv._sparse import indexer_plan as plan
+from jaxkv._tokens import batches
 from jaxkv._xla import checks
 from jaxkv._xla.primitive import Operation
 from jaxkv._xla.sharding import replicated
@@ -127,11 +128,7 @@ def _query(given: Any, width: int, flat: bool) -> jax.Array:
             f"query must be float32, bfloat16, float16 or float8_e4m3fn, got {query.dtype}; cast it"
         )
     if query.ndim != 4 - flat or query.shape[-1] != width or not query.shape[-2]:
-        fixes = {
-            (3, False): "use query[:, None] for one token each, or pass query_starts",
-            (4, True): "merge its first two axes, or leave out query_starts",
-        }
-        fix = fixes.get((query.ndim, flat), "check the cache's spec")
+        fix = batches.query_fix(query.ndim, flat)
         raise ValueError(
             f"query must be [{'N' if flat else 'B, T'}, Hi, {width}] with at least one head, got "
             f"shape {query.shape}; {fix}"
@@ -162,11 +159,4 @@ def _batch(
         )
     if query_starts is None:
         return tables, None
-    starts = arguments.indices("query_starts", query_starts)
-    if starts.shape != (len(tables) + 1,):
-        raise ValueError(
-            f"query_starts must be [{len(tables) + 1}], a 0 and then where each row of "
-            f"block_tables ends, got shape {starts.shape}; repeat the last end for padded rows"
-        )
-    checks.offsets(starts, limit=len(query))
-    return tables, starts
+    return tables, batches.query_starts(query_starts, len(tables), len(query))

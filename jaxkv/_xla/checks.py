@@ -85,15 +85,6 @@ def _below(values: jax.Array, *, name: str, limit: int, distinct: bool = False) 
 below = check(_below)
 
 
-@check
-def offsets(starts: jax.Array, *, limit: int) -> None:
-    """The `query_starts` of a flat batch of `limit` tokens."""
-    starts = replicated(starts)
-    in_order = (starts[0] == 0) & (starts[:-1] <= starts[1:]).all() & (starts[-1] <= limit)
-    message = f"jaxkv: query_starts must go from 0 to at most {limit} and never decrease, got {{}}"
-    report(~in_order, message, starts)
-
-
 def _live(src: jax.Array, dst: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A pair is padding if either side is."""
     src, dst = replicated(src), replicated(dst)
