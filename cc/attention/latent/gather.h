@@ -1,8 +1,8 @@
 // Brings latent rows into shared memory as 16-bit values, where they serve as both K and V.
 //
 // Each warp has eight of a tile's tokens, and each token four lanes. Plain rows are copied with
-// `cp.async`. Rows of codes are fetched into registers before their tile is free, and
-// become the bfloat16 values that `load` would give.
+// `cp.async`. Rows of codes are fetched into registers before their tile is free, and become the
+// bfloat16 values that `load` would give.
 #pragma once
 
 #include "attention/latent/rows.h"
@@ -93,31 +93,30 @@ class Gather {
     }
   }
 
-  // Starts reading these panels of rows of codes. The first come with the scales.
-  template <class T, uint32_t First, uint32_t End>
+  // Starts reading rows of codes.
+  template <class T>
   __device__ __forceinline__ void fetch(Codes& to, const Token& t) const {
     constexpr uint32_t kBytes = 2 * T::kBits;
     const uint32_t run = lane_here() % 4;
-    if (First == 0) {
-      const auto* words = reinterpret_cast<const uint32_t*>(t.scales);
-      to.scales = __ldg(words + min(run, rows_.last_scale_word));
-    }
+    const auto* scales = reinterpret_cast<const uint32_t*>(t.scales);
+    to.scales = __ldg(scales + min(run, rows_.last_scale_word));
     const char* codes = t.codes + run * kBytes;
     JAXKV_UNROLL
-    for (uint32_t panel = First; panel < End; ++panel) {
+    for (uint32_t panel = 0; panel < C::kPanels; ++panel) {
       if (!is_coded(panel)) break;
       const auto word = read_only<Word<kBytes>>(codes + panel * 4 * kBytes);
       memcpy(&to.words[panel], &word, kBytes);
     }
-    if (End == C::kPanels && has_tail()) {
+    if (has_tail()) {
       const char* tail = t.codes + rows_.tail + 32 * run;
-      to.words[End - 1] = read_only<Word16>(tail), to.words[End] = read_only<Word16>(tail + 16);
+      to.words[C::kPanels - 1] = read_only<Word16>(tail);
+      to.words[C::kPanels] = read_only<Word16>(tail + 16);
     }
   }
 
   // Writes what `fetch` read. A quarter of a warp covers two rows, and so every bank once.
   template <class T, uint32_t First, uint32_t End, class Tile>
-  __device__ __forceinline__ void fill(Tile& tile, const Word16* words, uint32_t scales) const {
+  __device__ __forceinline__ void fill(Tile& tile, const Codes& from) const {
     constexpr uint32_t kPanelWords = Tile::kPanelBytes / 16;
     const uint32_t lane = lane_here(), row = 8 * warp_ + lane / 4, run = lane % 4;
     Word16* targets[2] = {&tile.at(row, 2 * run), &tile.at(row, 2 * run + 1)};
@@ -126,17 +125,17 @@ class Gather {
     for (uint32_t panel = First; panel < End; ++panel) {
       if (!is_coded(panel)) break;
       const auto [word, permutation] = rows_.panel_scales[panel];
-      const uint32_t bits = __shfl_sync(kWholeWarp, scales, word, 4) >> run_shift;
+      const uint32_t bits = __shfl_sync(kWholeWarp, from.scales, word, 4) >> run_shift;
       const float scale = from_bits(__byte_perm(bits, 0, permutation) << rows_.scale_shift);
       JAXKV_UNROLL
       for (uint32_t half = 0; half < 2; ++half) {
-        const Floats<8> x = decode<T>(words[panel].words + half * T::kBits / 4) * scale;
+        const Floats<8> x = decode<T>(from.words[panel].words + half * T::kBits / 4) * scale;
         targets[half][panel * kPanelWords] = bit_cast<Word16>(Chunk<BF16, 8>::encode(x));
       }
     }
     if (End == C::kPanels && has_tail()) {
-      targets[0][rows_.coded_panels * kPanelWords] = words[End - 1];
-      targets[1][rows_.coded_panels * kPanelWords] = words[End];
+      targets[0][rows_.coded_panels * kPanelWords] = from.words[End - 1];
+      targets[1][rows_.coded_panels * kPanelWords] = from.words[End];
     }
   }
 

@@ -50,9 +50,8 @@ class Mainloop {
         const auto token = gather_.locate(next, block);
         block = gather_.look_up(next + 1);
         if constexpr (C::kCoded) {
-          visit<4, 8>(a.key.code, [&](auto code) {
-            gather_.template fetch<decltype(code), 0, kMostPanels>(codes, token);
-          });
+          visit<4, 8>(a.key.code,
+                      [&](auto code) { gather_.template fetch<decltype(code)>(codes, token); });
         } else {
           gather_.template copy<0, kMostPanels>(tile, token);
         }
@@ -61,7 +60,7 @@ class Mainloop {
       if (next > 0) attend(next - 1);
       if (C::kCoded && next < steps) {
         visit<4, 8>(a.key.code, [&](auto code) {
-          gather_.template fill<decltype(code), 0, kMostPanels>(tile, codes.words, codes.scales);
+          gather_.template fill<decltype(code), 0, kMostPanels>(tile, codes);
         });
       }
       await_all_copies();

@@ -73,17 +73,17 @@ class Producer {
     for (uint32_t step = 0; step < steps; ++step, at_.advance()) {
       auto& tile = shared_.tiles[at_.stage()];
       typename Gather<C>::Codes codes{};
-      gather.template fetch<T, 0, C::kPanels>(codes, token);
+      gather.template fetch<T>(codes, token);
       const uint32_t live = token.live;
       token = gather.locate(step + 1, entry);
       entry = gather.look_up(step + 2);
       gather.prefetch(token);
       shared_.left_ring.acquire(at_);
       gather.note_live(shared_.info[at_.stage()], live);
-      gather.template fill<T, 0, kHalf>(tile, codes.words, codes.scales);
+      gather.template fill<T, 0, kHalf>(tile, codes);
       shared_.left_ring.commit(at_);
       shared_.right_ring.acquire(at_);
-      gather.template fill<T, kHalf, C::kPanels>(tile, codes.words, codes.scales);
+      gather.template fill<T, kHalf, C::kPanels>(tile, codes);
       shared_.right_ring.commit(at_);
     }
   }
