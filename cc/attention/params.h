@@ -6,7 +6,7 @@
 // In sparse attention each token is a sequence, whose table lists blocks of one slot.
 #pragma once
 
-#include "core/format.h"
+#include "core/run.h"
 
 namespace jaxkv {
 
@@ -35,7 +35,6 @@ inline const char* name_of(Kernel kernel) {
 
 constexpr uint32_t kWidestHead = 256;  // on tensor cores
 constexpr uint32_t kMaskWords = 4;
-constexpr uint32_t kNoSlot = ~0u;
 // Of `schedule`: a header, and one entry for each sequence.
 constexpr int64_t kScheduleBytes = 128;
 

@@ -37,7 +37,7 @@ float score(const SelectParams& s, uint32_t layer, uint32_t slot, const float* q
             const float* weights, std::vector<float>& products) {
   products.assign(s.heads, 0);
   for (uint32_t column = 0; column < s.keys.width; column += kRun) {
-    const Floats<kRun> key = load_run(s.keys, layer, slot, column);
+    const Floats<kRun> key = load_run(s.keys, layer, slot, 0, column);
     for (uint32_t i = 0; i < least(kRun, s.keys.width - column); ++i, query += s.heads) {
       for (uint32_t head = 0; head < s.heads; ++head) products[head] += query[head] * key.at[i];
     }

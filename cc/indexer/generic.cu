@@ -31,7 +31,7 @@ __device__ __forceinline__ void multiply_tile(const SelectParams& s, uint32_t n,
   __syncthreads();
   JAXKV_NO_UNROLL
   for (uint32_t c = 0; slot != kNoSlot && c < columns; c += kRun) {
-    const Floats<kRun> key = load_run(s.keys, layer, slot, column + c);
+    const Floats<kRun> key = load_run(s.keys, layer, slot, 0, column + c);
     JAXKV_UNROLL
     for (uint32_t i = 0; i < kTileHeads * kRun; ++i) {
       products[i / kRun] += query[i / kRun][c + i % kRun] * key.at[i % kRun];

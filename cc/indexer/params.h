@@ -1,7 +1,7 @@
 // DeepSeek's indexer: a score for each of a token's keys, and the positions of the k best.
 #pragma once
 
-#include "core/format.h"
+#include "core/run.h"
 
 namespace jaxkv::indexer {
 
@@ -56,8 +56,6 @@ inline const char* name_of(Kernel kernel) {
 constexpr uint32_t kWidth = 128, kHeads = 64;  // at most, on tensor cores
 constexpr uint32_t kUnit = 128;                // keys; a row of `scores` is whole units
 constexpr uint32_t kRoundTokens = 1024;        // at most
-constexpr uint32_t kRun = 16;                  // values that `load_run` decodes
-constexpr uint32_t kNoSlot = ~0u;
 
 // One query token. Every field is in range, whatever the operands hold.
 struct Token {
