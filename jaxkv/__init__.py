@@ -23,6 +23,7 @@ from jaxkv._moves.copies import (
 from jaxkv._moves.files import load_blocks, save_blocks
 from jaxkv._moves.heads import gather_heads, scatter_heads
 from jaxkv._moves.overlap import with_transfers
+from jaxkv._rotate.rotate import rotate_and_store
 from jaxkv._tokens.convert import convert
 from jaxkv._tokens.raw import load_raw, store_raw
 from jaxkv._tokens.values import load, slots_for, store
@@ -53,6 +54,7 @@ __all__ = [
     "partition_specs",
     "prefix",
     "ragged_tokens",
+    "rotate_and_store",
     "save_blocks",
     "scatter_heads",
     "slots_for",

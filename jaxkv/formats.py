@@ -10,9 +10,12 @@ __all__ = [
     "DSV4_528",
     "DSV4_584",
     "DSV32_656",
+    "DSV41_288",
+    "DSV41_528",
     "INDEX_FP4",
     "INDEX_FP8",
     "INDEX_MXFP8",
+    "NVFP4",
     "Scaled",
 ]
 
@@ -45,6 +48,23 @@ class Scaled:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
+class Grouped:
+    """The type of `NVFP4`: two codes to a byte in a layout's arrays, and arrays of scales.
+
+    Each token and head has one scale for each group of values.
+    """
+
+    name: str
+    _group: int
+    _scale: Any
+    _code: Any
+    _floor: float
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Packed:
     """The type of the presets below: uint8 pages of data rows, then scale rows, then padding.
 
@@ -65,6 +85,17 @@ class Packed:
         return self.name
 
 
+# With this floor, no scale is below e4m3's least positive value.
+_FP4: dict[str, Any] = {
+    "_group": 16,
+    "_scale": jnp.float8_e4m3fn,
+    "_code": jnp.float4_e2m1fn,
+    "_floor": 6 * 2.0**-9,
+}
+
+NVFP4 = Grouped("NVFP4", **_FP4)
+DSV41_288 = Packed("DSV41_288", 512, _inline=True, **_FP4)
+DSV41_528 = Packed("DSV41_528", 512, _group=32, _inline=True, _floor=0.0448)
 DSV4_584 = Packed("DSV4_584", 512, _group=64, _tail=64, _alignment=576)
 DSV4_528 = Packed("DSV4_528", 512, _group=32, _alignment=512)
 DSV32_656 = Packed(

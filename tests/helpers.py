@@ -28,7 +28,7 @@ needs_barriers = pytest.mark.skipif(not BARRIERS_HOLD, reason="needs a GPU or JA
 
 def library_format(name):
     kind = reference.FORMATS[name]
-    if isinstance(kind, reference.Packed):
+    if name in jaxkv.formats.__all__:
         return getattr(jaxkv.formats, name)
     if isinstance(kind, reference.Scaled):
         return jaxkv.formats.Scaled(kind.dtype, kind.per, power_of_two=kind.power_of_two)

@@ -8,8 +8,13 @@ PERS = ("tensor", "head", "token", "block")
 CODES = ("e4m3", "int8", "e5m2")
 
 
+FP4_LAYOUTS = [name for name in LAYOUTS if not name.startswith("X_PACKED")]
+
+
 def fit(spec):
-    """Stretches D and S where the layout splits them into 16-byte pieces."""
+    """Stretches D and S where the layout splits them into 16-byte pieces, or NVFP4 into groups."""
+    if spec.fp4 and spec.D % 16:
+        return spec.but(D=spec.D * 16)
     x = 16 // spec.dtype.itemsize
     if spec.layout.startswith("X_PACKED") and spec.D % x:
         spec = spec.but(D=spec.D * x)
@@ -59,6 +64,8 @@ ODD = [
     odd("bf16", "HEAD_MAJOR", value_dim=0),
     odd("e4m3/token", "NHD", value_dim=0, H=1),
     odd("int8/block", "HND", value_dim=0),
+    *(odd("NVFP4", layout) for layout in FP4_LAYOUTS),
+    odd("NVFP4", "HND", D=16, L=None, value_dim=96),
     *(odd(name) for name in PACKED),
     *(Spec(name, S=size) for name, size in zip(PACKED, itertools.cycle([1, 129]))),
 ]
@@ -82,6 +89,8 @@ REALISTIC = [
     Spec("bf16", S=64, H=1, D=576, value_dim=0),
     Spec("bf16", S=1, H=8, D=128),
     *(Spec(name, S=64) for name in PACKED),
+    *realistic(zip(itertools.repeat("NVFP4"), FP4_LAYOUTS)),
+    Spec("NVFP4", S=16, H=4, D=192, value_dim=128),
 ]
 
 # (spec, number of blocks)
@@ -94,4 +103,5 @@ KINDS = [
     Spec("int8/token", "BLOCK_FIRST", L=3),
     Spec("e4m3/block", "HEAD_MAJOR", L=3),
     Spec("DSV4_584", L=3),
+    Spec("NVFP4", "INTERLEAVED", L=3, D=32),
 ]

@@ -1,6 +1,4 @@
 // Reads the plan of jaxkv/_attention/plan.py.
-#include <algorithm>
-
 #include "attention/floats.h"
 #include "xla/targets.h"
 
@@ -18,12 +16,11 @@ void read_value(Plan& plan, AttentionParams& a) {
   require(a.key.code == a.value.code && a.key.scale == a.value.scale && k.layers == v.layers &&
               k.heads == v.heads && k.slot.size == v.slot.size,
           "K and V differ");
-  require(!a.key.is_packed() && !a.value.is_packed(), "attention cannot read such rows");
-  const Digits<3>&k_scales = a.key.scales.slot, &v_scales = a.value.scales.slot;
-  require(k_scales.rank == v_scales.rank &&
-              std::equal(k_scales.step, k_scales.step + 3, v_scales.step) &&
-              k_scales.place[0].value == v_scales.place[0].value,
-          "attention cannot read such scales");
+  for (const KvView* kv : {&a.key, &a.value}) {
+    const bool nvfp4 = a.has_nibbles() && kv->scale == Scale::kE4M3 && kv->group.value == kRun &&
+                       kv->coded == kv->width && kv->scales.column.size * kRun == kv->width;
+    require(nvfp4 || !kv->is_packed(), "attention cannot read such rows");
+  }
 }
 
 void read_cache(Plan& plan, AttentionParams& a) {

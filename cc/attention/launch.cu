@@ -16,8 +16,9 @@ bool tensor_cores_serve(const AttentionParams& a) {
 bool decode_serves(const AttentionParams& a) {
   if (a.masks || a.batch_invariant) return false;
   if (a.latent) return a.kernel != Kernel::kGeneric && a.heads() == 1;
-  return a.kernel == Kernel::kDecode && a.key.vectorizable && a.value.vectorizable &&
-         (a.key.width | a.value.width) % 16 == 0;
+  if (a.kernel != Kernel::kDecode) return false;
+  const KvPages pages = *KvPages::of(a);
+  return pages.key.aligned && pages.value.aligned && (a.key.width | a.value.width) % 16 == 0;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Brings one-byte codes and queries to the 16-bit type that the tensor cores multiply.
+// Brings codes and queries to the 16-bit type that the tensor cores multiply.
 #pragma once
 
 #include "gpu/ptx.h"
@@ -26,6 +26,44 @@ __device__ __forceinline__ void widen(uint32_t codes, uint32_t& first, uint32_t&
   };
   first = pair(0, Crossed ? 2 : 1);
   second = pair(Crossed ? 1 : 2, 3);
+}
+
+// What `widen_nibbles` divides by. Even times an e4m3 scale, the results are exact in float16.
+constexpr float kNibbleUnit = 0x1p14f;
+
+// Eight FP4 codes as pairs of float16: i and i + 4. Each code's bits only move to their places.
+__device__ __forceinline__ Word16 widen_nibbles(uint32_t codes) {
+  const uint32_t even = codes & 0x0F0F0F0F, odd = codes & 0xF0F0F0F0;
+  Word16 x{{even << 12 | even << 9, odd << 8 | odd << 5, even << 4 | even << 1, odd | odd >> 3}};
+  for (uint32_t& pair : x.words) pair &= 0x8E008E00;
+  return x;
+}
+
+// Turns pairs of neighbours into pairs of i and i + 4, or back.
+template <bool Back>
+__device__ __forceinline__ Word16 cross(Word16 x) {
+  Word16 y;
+  JAXKV_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const int first = Back ? i % 2 * 2 : i / 2, second = first + (Back ? 1 : 2);
+    const bool high = Back ? i / 2 : i % 2;
+    y.words[i] = __byte_perm(x.words[first], x.words[second], high ? 0x7632 : 0x5410);
+  }
+  return y;
+}
+
+// Eight codes of either size, exactly and in order, as float16.
+template <class T>
+__device__ __forceinline__ Word16 widen_eight(const uint32_t* codes) {
+  Word16 x;
+  if constexpr (T::kBits == 4) {
+    x = cross<true>(widen_nibbles(codes[0]));
+    for (uint32_t& pair : x.words) pair = fma_halves(pair, 0x74007400, 0);  // times `kNibbleUnit`
+  } else {
+    widen<T, false>(codes[0], x.words[0], x.words[1]);
+    widen<T, false>(codes[1], x.words[2], x.words[3]);
+  }
+  return x;
 }
 
 // A bfloat16 query row that is bound for float16 is divided by this power of two, which brings its

@@ -34,23 +34,28 @@ struct Pages {
 };
 
 struct KvPages {
-  Pages key, value, scales;  // K's and V's scales lie alike
+  Pages key, value, scales[2];
+  bool scale_words;  // each row's scales are whole words of 4 bytes
 
-  // None unless each row is one run of whole groups of 8 codes, and those are aligned.
+  // None unless each row is one run of whole groups of 8 codes and 8 bytes, and those are aligned.
   static std::optional<KvPages> of(const AttentionParams& a) {
-    const int64_t bytes = bits_of(a.key.code) / 8;
+    const int64_t bits = bits_of(a.key.code), bytes = ceil_div(bits, 8);
+    KvPages pages{{}, {}, {}, true};
     for (const KvView* kv : {&a.key, &a.value}) {
       const Digits<2>& column = kv->codes.column;
+      const int64_t row_bytes = kv->width * bits / 8;
+      const int64_t scale_bytes = kv->width / kv->group * bytes_of(kv->scale);
+      const auto codes = Pages::of(a, kv->codes, row_bytes);
+      const auto scales = scale_bytes ? Pages::of(a, kv->scales, scale_bytes) : Pages{};
       if (bytes > 2 || kv->width > kWidestHead || column.rank != 1 || column.step[0] != bytes ||
-          alignment(kv->codes.alignment(), kv->width * bytes) < 8 * bytes) {
+          alignment(kv->codes.alignment(), row_bytes) < 8 * bytes || !codes || !scales) {
         return {};
       }
+      (kv == &a.key ? pages.key : pages.value) = *codes;
+      pages.scales[kv != &a.key] = *scales;
+      pages.scale_words &= alignment(kv->scales.alignment(), scale_bytes) >= 4;
     }
-    auto key = Pages::of(a, a.key.codes, a.key.width * bytes);
-    auto value = Pages::of(a, a.value.codes, a.value.width * bytes);
-    auto scales = a.key.scale == Scale::kNone ? Pages{} : Pages::of(a, a.key.scales, 4);
-    if (!key || !value || !scales) return {};
-    return KvPages{*key, *value, *scales};
+    return pages;
   }
 };
 

@@ -86,8 +86,10 @@ struct AttentionParams {
   JAXKV_INLINE uint32_t length(uint32_t b) const {
     return lengths ? greatest(lengths[b], 0) : capacity();
   }
-  // Whether all of a head's keys share a scale, or have none.
-  JAXKV_INLINE bool one_key_scale() const { return !key.computed; }
+  // With V, that is NVFP4.
+  JAXKV_INLINE bool has_nibbles() const { return key.code == Code::kE2M1; }
+  // Whether each token has one scale of its own, which kernels apply to its logit.
+  JAXKV_INLINE bool scales_logits() const { return key.computed && !has_nibbles(); }
   // A row of scratch is weighted values, in whole words of 16 bytes, then one word of `SoftmaxSum`
   // and bookkeeping. Rows start on sectors of 32 bytes, which are quicker to write whole.
   JAXKV_INLINE uint32_t partial_tail() const { return (value.width + 3) / 4 * 4; }

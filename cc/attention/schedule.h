@@ -196,7 +196,7 @@ class WorkQueue {
     };
     work.codes[0] = start(a.key.codes), work.scales[0] = start(a.key.scales);
     work.codes[1] = start(a.value.codes), work.scales[1] = start(a.value.scales);
-    const bool is_static = a.one_key_scale() && a.key.scale != Scale::kNone;
+    const bool is_static = !a.key.computed && a.key.scale != Scale::kNone;
     work.key_scale = is_static ? read<float>(work.scales[0]) : 1;
 
     uint32_t begin = entry.begin, end = s.end;

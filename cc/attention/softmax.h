@@ -56,10 +56,10 @@ struct Softmax {
     return __all_sync(kWholeWarp, common & (info.live[lane() % (kKeys / 32)] == ~0u));
   }
 
-  // Multiplies the products by their keys' scales, unless `start` has taken the one they share.
+  // Multiplies the products by their keys' scales, unless `start` or the loader has done so.
   __device__ __forceinline__ static void scale(const AttentionParams& a, const Info& info,
                                                Scores& x) {
-    if (a.one_key_scale()) return;
+    if (!a.scales_logits()) return;
     JAXKV_UNROLL
     for (uint32_t i = 0; C::kQuantized && i < kKeys / 2; i += 8) {
       const float4 s = reinterpret_cast<const float4*>(info.scales)[i / 2 + lane() % 4];

@@ -5,7 +5,7 @@
 
 namespace jaxkv {
 
-enum class Scale { kNone, kFloat, kExponent };
+enum class Scale { kNone, kFloat, kExponent, kE4M3 };
 
 // As NumPy spells it; null past the last type.
 inline const char* name_of(Scale scale) {
@@ -16,6 +16,8 @@ inline const char* name_of(Scale scale) {
       return "float32";
     case Scale::kExponent:
       return "float8_e8m0fnu";
+    case Scale::kE4M3:
+      return E4M3::kName;
   }
   return nullptr;
 }
@@ -25,6 +27,7 @@ inline int bytes_of(Scale scale) {
     case Scale::kFloat:
       return 4;
     case Scale::kExponent:
+    case Scale::kE4M3:
       return 1;
     case Scale::kNone:
       break;
@@ -36,14 +39,30 @@ JAXKV_INLINE float from_exponent(uint32_t byte) {
   return from_bits(byte == 0 ? 1 << 22 : byte == 255 ? kNaN : byte << 23);
 }
 
+// `1 / scale` for an e4m3 scale, as the sum of two positive terms. `fma(x, high, x * low)` is then
+// so near `x / scale` that it meets or passes a midpoint of two e2m1 codes just when that does: a
+// midpoint times the scale has at most seven bits. Zeros, infinities and NaNs stay what they are.
+struct Reciprocal {
+  float high, low;
+
+  // `high` has at most `bits` significant bits.
+  JAXKV_INLINE Reciprocal(float scale, float inverse, int bits = 24)
+      : high(from_bits((to_bits(inverse) - 1) & (~0u << (24 - bits)))),
+        low(fmaf(-scale, high, 1) * inverse) {}
+};
+
 // How a store works out a group's scale.
 struct Recipe {
   float floor, qmax;
   bool power_of_two;
+  bool e4m3;  // scales are rounded to that type, and the codes are e2m1
 
   JAXKV_INLINE float scale_for(float amax) const {
     float least = fmaxf(amax, floor);
-    if (!power_of_two) return least / qmax;
+    if (!power_of_two) {
+      const float exact = least / qmax;
+      return e4m3 ? E4M3::decode(E4M3::encode(exact, 0)).a : exact;
+    }
     // The rounded quotient is at most 2**k just when `least` is at most qmax * 2**k.
     return from_bits((to_bits(least) - to_bits(qmax) + 0x7FFFFF + to_bits(1)) & kInfinity);
   }
@@ -51,6 +70,16 @@ struct Recipe {
   // `1 / scale`, for what `scale_for` gives.
   JAXKV_INLINE float inverse_of(float scale) const {
     return power_of_two ? from_bits(2 * to_bits(1) - to_bits(scale)) : 1 / scale;
+  }
+
+  // The codes of `x`. Values are divided by an e4m3 scale, and multiplied by any other's inverse.
+  template <class T, int V>
+  JAXKV_INLINE Chunk<T, V> encode(Floats<V> x, float scale, float inverse) const {
+    if (T::kBits != 4 || !e4m3) return Chunk<T, V>::encode(x * inverse);
+    const Reciprocal r(scale, inverse);
+    JAXKV_UNROLL
+    for (int i = 0; i < V; ++i) x.at[i] = fmaf(x.at[i], r.high, x.at[i] * r.low);
+    return Chunk<T, V>::encode(x);
   }
 };
 
@@ -78,7 +107,8 @@ struct KvView {
     const char* address = scales.row(layer, slot, head) + g * scales.column.step[0];
     if (scale == Scale::kFloat)
       return from_bits(Chunk<F32, 1>::load(address, 0, vectorizable).words[0]);
-    return from_exponent(read<uint8_t>(address));
+    const uint32_t byte = read<uint8_t>(address);
+    return scale == Scale::kE4M3 ? E4M3::decode(byte).a : from_exponent(byte);
   }
 
   JAXKV_INLINE void store_scale(uint32_t layer, uint32_t slot, uint32_t head, uint32_t g,
@@ -87,7 +117,7 @@ struct KvView {
     char* address = scales.row(layer, slot, head) + g * scales.column.step[0];
     if (scale == Scale::kFloat)
       return Chunk<F32, 1>{{to_bits(value)}}.store(address, 0, vectorizable);
-    write<uint8_t>(address, to_bits(value) >> 23);
+    write<uint8_t>(address, scale == Scale::kE4M3 ? E4M3::encode(value, 0) : to_bits(value) >> 23);
   }
 
   // The chunk of codes that starts at value `at` of a row.
@@ -105,10 +135,10 @@ struct KvView {
 
   // Stores `values` from value `at` of a row on. T is the type that `code` names.
   template <class T, class In, int V>
-  JAXKV_INLINE void quantize(char* row, uint32_t at, const Chunk<In, V>& values,
+  JAXKV_INLINE void quantize(char* row, uint32_t at, const Chunk<In, V>& values, float scale,
                              float inverse) const {
     if (at < coded) {
-      store_codes(row, at, Chunk<T, V>::encode(values.decode() * inverse));
+      store_codes(row, at, recipe.encode<T>(values.decode(), scale, inverse));
     } else {
       values.template as<BF16>().store(row + tail + (at - coded) * 2, 2, vectorizable);
     }

@@ -1,4 +1,4 @@
-// Clusters: consecutive thread blocks that run together, and read each other's shared memory.
+// Clusters: neighbouring thread blocks that run together, and read each other's shared memory.
 // Before sm_90, a cluster is one thread block.
 #pragma once
 
@@ -13,15 +13,15 @@ uint32_t largest_cluster(Kernel kernel) {
   return can_start_early(kernel) ? kLargestCluster : 1;  // Both came with sm_90.
 }
 
-// As `launch_with`. `size` divides the grid, and is at most `largest_cluster`.
+// As `launch_with`. `shape` divides the grid, and its size is at most `largest_cluster`.
 template <class... Parameters, class... Arguments>
-void launch_clusters(uint32_t size, bool early, void (*kernel)(Parameters...), Grid grid,
+void launch_clusters(dim3 shape, bool early, void (*kernel)(Parameters...), Grid grid,
                      Stream stream, const Arguments&... arguments) {
-  if (size == 1) return launch_with(early, kernel, grid, stream, arguments...);
+  if (shape.x * shape.y == 1) return launch_with(early, kernel, grid, stream, arguments...);
   allow_shared(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   cudaLaunchAttribute options[] = {{cudaLaunchAttributeClusterDimension},
                                    {cudaLaunchAttributeProgrammaticStreamSerialization}};
-  options[0].val.clusterDim = {size, 1, 1};
+  options[0].val.clusterDim = {shape.x, shape.y, 1};
   options[1].val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{grid.blocks,       grid.threads,
                             grid.shared_bytes, static_cast<cudaStream_t>(stream),

@@ -13,6 +13,11 @@ namespace jaxkv {
 
 constexpr int kHalf = kChunk / 2;
 
+// Whether each chunk of codes of type T has an e4m3 scale to itself. No other FP4 is served unless
+// it is `ContiguousParams::packed`.
+template <class T, bool Packed>
+constexpr bool kScaledByChunk = T::kBits == 4 && !Packed;
+
 // A `View` whose slot has at most two digits.
 struct NarrowView {
   int64_t layer_stride;
@@ -53,8 +58,9 @@ struct ContiguousParams {
   bool computed;
   // Memory is written in sectors of 32 bytes, and part of one costs a read too unless it is in L2.
   // So where neighbouring tokens' scales share a sector, values and codes should leave L2 first.
+  // Not so with a scale for each chunk, where that was slower.
   bool streaming;
-  // One head, one layer and scales that are powers of two, as in every packed format. Their calls
+  // One head, one layer and scales that are powers of two, as in most packed formats. Their calls
   // are short, so kernels that know this while compiling are faster.
   bool packed;
 
@@ -82,30 +88,34 @@ struct ContiguousParams {
     if ((reduces && lanes > kWarp) || k.width > kChunk * kQuantizeThreads) return {};
     bool packed = c.num_kv == 1 && k.codes.heads == 1 && c.layers.step == 0 && k.computed &&
                   k.recipe.power_of_two && (k.code == Code::kE4M3 || bits_of(k.code) == 4);
-    if (!packed && (bits_of(k.code) == 4 || k.coded < k.width)) return {};
-    return ContiguousParams{c.rows * k.codes.heads,
-                            k.width,
-                            Divisor(k.codes.heads),
-                            c.slots,
-                            c.layers,
-                            {c.dense[0], c.dense[1]},
-                            {k.codes.data, v.codes.data},
-                            {k.scales.data, v.scales.data},
-                            k.codes.slot.size,
-                            k.codes.layers,
-                            k.coded,
-                            k.tail,
-                            block,
-                            *codes,
-                            *scales,
-                            lanes,
-                            log_lanes,
-                            k.scale == Scale::kNone ? 0 : k.scales.column.size,
-                            k.scale,
-                            k.recipe,
-                            k.computed,
-                            k.computed && 0 < scales->slot_step && scales->slot_step < 32,
-                            packed};
+    bool by_chunk = bits_of(k.code) == 4 && k.computed && !k.recipe.power_of_two &&
+                    k.group.value == kChunk && k.scales.column.size == k.width / kChunk;
+    if (by_chunk != (k.scale == Scale::kE4M3)) return {};
+    if (!packed && ((bits_of(k.code) == 4 && !by_chunk) || k.coded < k.width)) return {};
+    return ContiguousParams{
+        c.rows * k.codes.heads,
+        k.width,
+        Divisor(k.codes.heads),
+        c.slots,
+        c.layers,
+        {c.dense[0], c.dense[1]},
+        {k.codes.data, v.codes.data},
+        {k.scales.data, v.scales.data},
+        k.codes.slot.size,
+        k.codes.layers,
+        k.coded,
+        k.tail,
+        block,
+        *codes,
+        *scales,
+        lanes,
+        log_lanes,
+        k.scale == Scale::kNone ? 0 : k.scales.column.size,
+        k.scale,
+        k.recipe,
+        k.computed,
+        k.computed && !by_chunk && 0 < scales->slot_step && scales->slot_step < 32,
+        packed};
   }
 
   // Whole reduces, with a chunk for each thread.
@@ -202,7 +212,7 @@ void visit_contiguous(const QuantizeParams& c, const ContiguousParams& narrow, F
       if constexpr (T::kBits == 4 || std::is_same_v<T, E4M3>) {
         if (narrow.packed) return f(dense, code, std::true_type{});
       }
-      if constexpr (T::kBits == 8) f(dense, code, std::false_type{});
+      f(dense, code, std::false_type{});
     });
   });
 }

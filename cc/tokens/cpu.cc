@@ -18,12 +18,12 @@ float amax(const QuantizeParams& c, int p, uint32_t row, uint32_t head, uint32_t
 
 template <class In, int V>
 void quantize_range(const QuantizeParams& c, int p, uint32_t row, uint32_t head, char* codes,
-                    uint32_t begin, uint32_t end, float inverse) {
+                    uint32_t begin, uint32_t end, float scale, float inverse) {
   const KvView& kv = c.kv[p];
   visit(kv.code, [&](auto code) {
     for (uint32_t at = begin; at < end; at += V) {
       auto values = c.load_values<In, V>(p, row, head, at);
-      kv.quantize<decltype(code)>(codes, at, values, inverse);
+      kv.quantize<decltype(code)>(codes, at, values, scale, inverse);
     }
   });
 }
@@ -39,7 +39,8 @@ void quantize_row(const QuantizeParams& c, int p, uint32_t row, uint32_t head) {
                               : kv.load_scale(layer, slot, head, g);
     if (kv.computed) kv.store_scale(layer, slot, head, g, scale);
     float inverse = kv.computed ? kv.recipe.inverse_of(scale) : 1 / scale;
-    quantize_range<In, V>(c, p, row, head, kv.codes.row(layer, slot, head), begin, end, inverse);
+    quantize_range<In, V>(c, p, row, head, kv.codes.row(layer, slot, head), begin, end, scale,
+                          inverse);
   }
 }
 
@@ -60,7 +61,7 @@ void rescale_block(const QuantizeParams& c, const BlockIndex& index, int p, uint
   for (uint32_t slot = first; slot < end; ++slot) {
     char* codes = kv.codes.row(layer, slot, head);
     if (uint32_t row = index.row_of(slot); row < c.rows) {
-      quantize_range<In, V>(c, p, row, head, codes, 0, kv.width, 1 / scale.value);
+      quantize_range<In, V>(c, p, row, head, codes, 0, kv.width, scale.value, 1 / scale.value);
     } else if (scale.grew()) {
       visit<8, 8>(kv.code, [&](auto code) {
         for (uint32_t at = 0; at < kv.width; at += V) {

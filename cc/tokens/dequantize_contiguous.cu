@@ -58,6 +58,32 @@ struct Gathered {
   }
 };
 
+// The same where each chunk has a scale. All the threads of a head row then take their halves in
+// turn, so a thread's two have different scales.
+struct GatheredByChunk {
+  Chunk<E2M1, kHalf> codes[2];
+  uint32_t scales[2] = {};
+
+  __device__ static uint32_t half(int i) { return threadIdx.x + i * blockDim.x; }
+
+  __device__ void load(const ContiguousParams& c, const Place& place, uint32_t) {
+    if (!place.exists) return;
+    for (int i = 0; i < 2; ++i) {
+      scales[i] = read<uint8_t>(place.scale - threadIdx.x + half(i) / 2);
+      codes[i] = c.load<Chunk<E2M1, kHalf>>(place.codes + half(i) * (kHalf / 2));
+    }
+  }
+
+  template <class Out>
+  __device__ void store(const ContiguousParams& c, char* dense) const {
+    using Values = Chunk<Out, kHalf>;
+    for (int i = 0; i < 2; ++i) {
+      c.store(dense + half(i) * Values::kBytes,
+              Values::encode(codes[i].decode() * E4M3::decode(scales[i]).a));
+    }
+  }
+};
+
 template <class Out, class T, bool Packed, int U>
 __global__ void __launch_bounds__(kQuantizeThreads, U == 1 ? 0 : 4)
     dequantize_contiguous_kernel(const __grid_constant__ ContiguousParams c) {
@@ -72,7 +98,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, U == 1 ? 0 : 4)
       c.slots.step && threadIdx.x == 0 && row * c.heads.value < c.head_rows) {
     prefetch_to_l2(c.slots.values + row);
   }
-  Gathered<T> gathered[U];
+  std::conditional_t<kScaledByChunk<T, Packed>, GatheredByChunk, Gathered<T>> gathered[U];
   JAXKV_UNROLL
   for (int u = 0; u < U; ++u)
     gathered[u].load(c, {c, head_rows[u], layer, slots[u]}, head_rows[u].lane);

@@ -28,6 +28,9 @@ QuantizeParams read_quantize(Plan& plan) {
   for (auto [kv, values] : operands) {
     // Single codes are aligned wherever they lie, and only packed formats have scales that are not.
     kv.vectorizable |= !c.chunked && kv.scales.alignment() >= bytes_of(kv.scale);
+    // A chunk of FP4 is 8 bytes, and so may its rows be.
+    kv.vectorizable |= kv.scale == Scale::kE4M3 && bits_of(kv.code) == 4 && kv.coded == kv.width &&
+                       kv.codes.column.step[0] == 1 && kv.codes.alignment() >= kChunk / 2;
     c.kv[c.num_kv] = kv;
     c.dense[c.num_kv++] = values;
   }
@@ -72,6 +75,7 @@ void targets::rescale(Plan& call, Stream stream) {
   for (uint32_t p = 0; p < params.num_kv; ++p) {
     const KvView& kv = params.kv[p];
     require(kv.computed && bits_of(kv.code) == 8 && kv.coded == kv.width &&
+                kv.scale == Scale::kFloat && kv.scales.alignment() >= 4 &&
                 kv.codes.heads == params.kv[0].codes.heads &&
                 kv.codes.layers == params.kv[0].codes.layers &&
                 kv.codes.slot.size == index.num_slots && kv.codes.slot.size % index.block_size == 0,

@@ -48,6 +48,21 @@ __device__ __forceinline__ Chunk<E2M1, kChunk> to_fp4(const Chunk<BF16, kChunk>&
   return {{word(0), word(4)}};
 }
 
+// As `Recipe::encode` with an e4m3 scale. The quotient of a bfloat16 is far enough from a midpoint
+// of two codes, unless it is one, that rounding it to bfloat16 changes no code.
+__device__ __forceinline__ Chunk<BF16, kChunk> divide(Chunk<BF16, kChunk> values, float scale,
+                                                      float inverse) {
+  const Reciprocal r(scale, inverse, 8);
+  const auto high = __float2bfloat162_rn(r.high), low = __float2bfloat162_rn(r.low);
+  JAXKV_UNROLL
+  for (uint32_t& word : values.words) {
+    const auto x = reinterpret_cast<const __nv_bfloat162&>(word),
+               quotient = __hfma2(x, high, __hmul2(x, low));
+    word = reinterpret_cast<const uint32_t&>(quotient);
+  }
+  return values;
+}
+
 // The first threads of a head row also take half a chunk of its tail each. One warp then writes the
 // whole row, which is faster than two where rows lie at random.
 template <class In, class T, bool Packed>
@@ -55,7 +70,8 @@ __global__ void __launch_bounds__(kQuantizeThreads, 6)
     quantize_contiguous_kernel(const __grid_constant__ ContiguousParams c) {
   const HeadRow<Packed> head_row(c);
   if (head_row.index >= c.head_rows) return;
-  const bool computed = Packed || c.computed;
+  constexpr bool kByChunk = kScaledByChunk<T, Packed>;
+  const bool computed = Packed || kByChunk || c.computed;
   // A static scale comes first, as the test of its layer would wait for every load under way.
   float scale = 1;
   if (!computed && c.num_scales) {
@@ -73,8 +89,12 @@ __global__ void __launch_bounds__(kQuantizeThreads, 6)
   if (has_tail) tail = c.load<Chunk<In, kHalf>>(dense + (c.coded + in_tail) * (In::kBits / 8));
   const Place place(c, head_row, layer, slot);
 
-  const Recipe recipe{c.recipe.floor, c.recipe.qmax, Packed || c.recipe.power_of_two};
-  if (computed) {
+  const Recipe recipe{c.recipe.floor, c.recipe.qmax, Packed || (!kByChunk && c.recipe.power_of_two),
+                      kByChunk};
+  if constexpr (kByChunk) {
+    scale = recipe.scale_for(amax_of(values));
+    if (place.exists) write<uint8_t>(place.scale, E4M3::encode(scale, 0));
+  } else if (computed) {
     scale = recipe.scale_for(group_max(amax_of(values), c.lanes));
     if (place.has_scale & (head_row.lane == 0)) {
       c.scale == Scale::kFloat ? write(place.scale, scale)
@@ -85,7 +105,11 @@ __global__ void __launch_bounds__(kQuantizeThreads, 6)
 
   const float inverse = computed ? recipe.inverse_of(scale) : 1 / scale;
   if (at < c.coded) {
-    if constexpr (std::is_same_v<In, BF16> && std::is_same_v<T, E2M1>) {
+    if constexpr (std::is_same_v<In, BF16> && kByChunk) {
+      c.store(place.codes + at / 2, to_fp4(divide(values, scale, inverse), 1));
+    } else if constexpr (kByChunk) {
+      c.store(place.codes + at / 2, recipe.encode<T>(values.decode(), scale, inverse));
+    } else if constexpr (std::is_same_v<In, BF16> && std::is_same_v<T, E2M1>) {
       c.store(place.codes + at / 2, to_fp4(values, inverse));
     } else {
       c.store(place.codes + at * T::kBits / 8, Chunk<T, kChunk>::encode(values.decode() * inverse));

@@ -37,23 +37,27 @@ __device__ __forceinline__ void rescale_block(const QuantizeParams& c, const Blo
       }
     }
   };
-  auto values = [&](uint32_t row, uint32_t at) { return c.load_values<In, V>(p, row, head, at); };
+  auto values = [&](uint32_t row, uint32_t at) {
+    return Chunk<In, V>::load(c.values<In>(p, row, head, at));
+  };
 
-  float old = kv.load_scale(layer, first, head, 0), amax = 0;
+  // Unlike `load_scale`, this does not wait for the old scale before the values are asked for.
+  char* scale_at = kv.scales.row(layer, first, head);
+  float old = read<float>(scale_at), amax = 0;
   for_each_chunk([&](uint32_t, uint32_t at, uint32_t row) {
     if (row < c.rows) amax = fmaxf(amax, values(row, at).decode().amax());
   });
   // Magnitudes are ordered as their bits are.
   BlockScale scale(kv, old, from_bits(__reduce_max_sync(kWholeWarp, to_bits(amax))));
   __syncwarp();
-  if (lane == 0) kv.store_scale(layer, first, head, 0, scale.value);
+  if (lane == 0) write(scale_at, scale.value);
 
   float inverse = 1 / scale.value;
   visit<8, 8>(kv.code, [&](auto code) {
     for_each_chunk([&](uint32_t slot, uint32_t at, uint32_t row) {
       char* codes = kv.codes.row(layer, slot, head);
       if (row < c.rows) {
-        kv.quantize<decltype(code)>(codes, at, values(row, at), inverse);
+        kv.quantize<decltype(code)>(codes, at, values(row, at), scale.value, inverse);
       } else if (scale.grew()) {
         kv.shrink<decltype(code), V>(codes, at, scale.shrink);
       }
@@ -85,7 +89,9 @@ void index_blocks(const BlockIndex& index, Indices slots, Stream stream) {
   launch(index_kernel, {blocks, kQuantizeThreads}, stream, index, slots);
 }
 
-void rescale(const QuantizeParams& c, const BlockIndex& index, Stream stream) {
+void rescale(const QuantizeParams& planned, const BlockIndex& index, Stream stream) {
+  QuantizeParams c = planned;
+  c.chunked &= c.dense_vectorizable;  // Misaligned values go one by one.
   uint32_t heads = c.kv[0].codes.heads;
   int64_t most = int64_t{std::min(index.rows, index.num_slots / index.block_size)} * heads;
   dim3 blocks(std::min<int64_t>(ceil_div(most, kWarps), multiprocessors() * 32), c.num_kv);

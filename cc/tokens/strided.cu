@@ -48,8 +48,9 @@ __global__ void quantize_kernel(const __grid_constant__ QuantizeParams c,
   char* codes = kv.codes.row(layer, slot, head);
   float inverse = 1 / scale;
   visit(kv.code, [&](auto code) {
-    for_each_chunk(
-        [&](uint32_t at, auto values) { kv.quantize<decltype(code)>(codes, at, values, inverse); });
+    for_each_chunk([&](uint32_t at, auto values) {
+      kv.quantize<decltype(code)>(codes, at, values, scale, inverse);
+    });
   });
 }
 

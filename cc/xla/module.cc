@@ -96,6 +96,7 @@ NB_MODULE(JAXKV_MODULE, m) {
   handlers["jaxkv_dequantize"] = handler<targets::dequantize>();
   handlers["jaxkv_index_blocks"] = handler<targets::index_blocks>();
   handlers["jaxkv_rescale"] = handler<targets::rescale>();
+  handlers["jaxkv_rotate"] = handler<targets::rotate>();
   handlers["jaxkv_resolve"] = handler<targets::resolve>();
   handlers["jaxkv_swap_in"] = handler<targets::swap_in>();
   handlers["jaxkv_top_k"] = handler<targets::top_k>();

@@ -28,7 +28,9 @@ KvView read_kv_view(Plan& plan) {
   KvView kv{};
   kv.code = plan.choice<Code>("code");
   kv.computed = plan.flag("computed");
-  kv.recipe = {plan.real("floor"), plan.real("qmax"), plan.flag("power_of_two")};
+  kv.scale = plan.choice<Scale>("scale");
+  kv.recipe = {plan.real("floor"), plan.real("qmax"), plan.flag("power_of_two"),
+               kv.scale == Scale::kE4M3};
   kv.width = plan.integer("width", 1);
   kv.coded = plan.integer("coded", 0, kv.width);
   kv.tail = plan.integer("tail");
@@ -42,7 +44,6 @@ KvView read_kv_view(Plan& plan) {
           "a row is too short for its tail");
   kv.vectorizable = kv.codes.column.step[0] == code_bytes && kv.codes.alignment() == 16;
 
-  kv.scale = plan.choice<Scale>("scale");
   require(plan.has("scales") == (kv.scale != Scale::kNone), "scales and their type disagree");
   require(kv.scale != Scale::kNone || !kv.computed, "computed scales have no place");
   if (kv.scale == Scale::kNone) return kv;

@@ -13,6 +13,7 @@ void quantize(Plan& call, Stream stream);
 void dequantize(Plan& call, Stream stream);
 void index_blocks(Plan& call, Stream stream);
 void rescale(Plan& call, Stream stream);
+void rotate(Plan& call, Stream stream);
 void resolve(Plan& call, Stream stream);
 void swap_in(Plan& call, Stream stream);
 void top_k(Plan& call, Stream stream);

@@ -83,8 +83,8 @@ _FEW_TOKENS = (
 _DECODE = (
     *_FEW_TOKENS,
     _of_rows(
-        "head sizes that are multiples of 16, and pages of whole 16-byte words",
-        lambda x: x.width % 16 == 0 and _alignment(x) == 16,
+        "head sizes that are multiples of 16 (32 in `NVFP4`), and pages of whole 16-byte words",
+        lambda x: x.codes.column[0].size % 16 == 0 and _alignment(x) == 16,
     ),
 )
 _SMALL = (

@@ -114,7 +114,7 @@ def attend(cache: Cache, operands: Operands, *, options: Options) -> Call:
         splits = -(-warps // (spec.num_heads * -(-decode_tokens * group // 8)))
     elif "latent" in kernel and spec.num_heads == 1 and kernels.are_decodes(request):
         decode_tokens = tokens or min(max(64 // group, 1), 8)
-        splits = min(-(-144 * 64 // max(decode_tokens * group, 32)), batch * -(-capacity // 64))
+        splits = min(-(-144 * 64 // max(decode_tokens * group, 32)), batch * -(-capacity // 32))
     splits = min(splits, batch * -(-capacity // 16))
     decode_rows = 2 * splits * decode_tokens * query.shape[-2]  # Two may be unfinished.
     if not (decode_tokens and tokens):

@@ -52,7 +52,7 @@ class Cache:
 
     Attributes:
         arrays: K's and V's, or one array, as the layout has it.
-        scales: K's and V's for a `Scaled` format; otherwise empty.
+        scales: K's and V's for a `Scaled` format or `NVFP4`; otherwise empty.
     """
 
     arrays: tuple[Any, ...]

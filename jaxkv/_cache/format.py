@@ -1,4 +1,4 @@
-"""The one record that a plain dtype, a `Scaled` format and a packed format all turn into."""
+"""The one record that a plain dtype, a `Scaled` format and a named format all turn into."""
 
 import functools
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.formats import Packed, Scaled
+from jaxkv.formats import Grouped, Packed, Scaled
 
 VALUES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 """The types that kernels encode from and decode to."""
@@ -42,6 +42,11 @@ class Format(NamedTuple):
         return self.per in ("tensor", "head")
 
     @property
+    def codes_per_element(self) -> int:
+        """Two 4-bit codes share a uint8."""
+        return 2 if self.code == jnp.float4_e2m1fn else 1
+
+    @property
     def qmax(self) -> float:
         """The largest code."""
         is_integer = jnp.issubdtype(self.code, jnp.integer)
@@ -66,11 +71,14 @@ class Page(NamedTuple):
 def describe(format: Any) -> Format:
     if isinstance(format, Scaled):
         return Format(format.dtype, np.dtype(np.float32), format.per, format.power_of_two)
-    if not isinstance(format, Packed):
+    if not isinstance(format, Grouped | Packed):
         return Format(format)
     code, scale = np.dtype(format._code), np.dtype(format._scale)
+    if isinstance(format, Grouped):
+        return Format(code, scale, "token", False, format._floor, format._group)
     code_bytes = (format.width - format._tail) * jnp.finfo(code).bits // 8
     scale_bytes = format.width // format._group * scale.itemsize
     row_bytes = code_bytes + scale_bytes * format._inline + 2 * format._tail
     page = Page(code_bytes, row_bytes, scale_bytes, format._inline, format._alignment)
-    return Format(code, scale, None, True, format._floor, format._group, format._tail, page)
+    power_of_two = scale != jnp.float8_e4m3fn
+    return Format(code, scale, None, power_of_two, format._floor, format._group, format._tail, page)

@@ -127,7 +127,7 @@ def _check(spec: CacheSpec, num_blocks: int, at: int, shape: Shape) -> None:
     if not (whole >= set(cuts) or set(cuts) >= set(_cuts(array.shape))):
         for layout in (getattr(layouts, name) for name in layouts.__all__):
             if len(layout._arrays) == len(spec.layout._arrays):
-                other = spec._array(layout._arrays[at], num_blocks, spec._widths[at], spec._dtype)
+                other = spec._array(layout._arrays[at], num_blocks, spec._columns[at], spec._dtype)
                 if other.shape == shape:
                     raise ValueError(
                         f"arrays[{at}] has shape {shape}, which is {layout}'s {other.names} and "
@@ -139,9 +139,10 @@ def _check(spec: CacheSpec, num_blocks: int, at: int, shape: Shape) -> None:
         sizes = ("P" if x == ("P",) and not at else n for x, n in zip(array.axes, array.shape))
         block = math.prod(array.shape) // num_blocks // (spec.num_layers or 1)
         padded = f", or [{'L, ' * bool(spec.num_layers)}P, n] with n of at least {block}"
+        pairs = spec._columns != spec._widths and not spec._format.page
         raise ValueError(
             f"arrays[{at}] must be {array.names} = [{', '.join(map(str, sizes))}], or that with "
             "neighbouring axes merged or split (P merges only with whole axes)"
-            f"{padded * (spec.layout == layouts.NHD)}; got shape {shape}. Reshape it, or correct "
-            f"{spec}"
+            f"{padded * (spec.layout == layouts.NHD)}; got shape {shape}. "
+            f"{'D counts bytes, of two codes each. ' * pairs}Reshape it, or correct {spec}"
         )

@@ -11,7 +11,7 @@ import numpy as np
 from jaxkv import layouts
 from jaxkv._cache import arguments
 from jaxkv._cache.format import Format, describe
-from jaxkv.formats import Packed, Scaled
+from jaxkv.formats import Grouped, Packed, Scaled
 
 MAX_BLOCK_BYTES = 2**31 - 1
 
@@ -116,13 +116,19 @@ class CacheSpec:
         return self.head_dim, self.value_dim or self.head_dim
 
     @property
+    def _columns(self) -> tuple[int, ...]:
+        """The elements that a row of K, and of any V, takes in a layout's arrays."""
+        return tuple(width // self._format.codes_per_element for width in self._widths)
+
+    @property
     def _format(self) -> Format:
         return describe(self.format)
 
     @property
     def _dtype(self) -> np.dtype:
         """Of the arrays."""
-        return np.dtype(np.uint8) if self._format.page else self._format.code
+        format = self._format
+        return np.dtype(np.uint8) if format.page or format.codes_per_element > 1 else format.code
 
     @property
     def _plain(self) -> bool:
@@ -140,7 +146,7 @@ class CacheSpec:
     def _arrays(self, num_blocks: int) -> tuple[ArraySpec, ...]:
         if page := self._format.page:
             return (self._array("L P D", num_blocks, page.nbytes(self.block_size), self._dtype),)
-        pairs = zip(self.layout._arrays, self._widths)
+        pairs = zip(self.layout._arrays, self._columns)
         return tuple(self._array(axes, num_blocks, width, self._dtype) for axes, width in pairs)
 
     def _scales(self, num_blocks: int) -> tuple[ArraySpec, ...]:
@@ -152,7 +158,12 @@ class CacheSpec:
             "token": self.layout._token_scales,
             "block": self.layout._block_scales,
         }[self._per]
-        return (self._array(axes, num_blocks, 1, np.dtype(np.float32)),) * len(self._widths)
+        group, dtype = self._format.group, np.dtype(self._format.scale)
+        if group:
+            return tuple(
+                self._array(f"{axes} D", num_blocks, x // group, dtype) for x in self._widths
+            )
+        return (self._array(axes, num_blocks, 1, dtype),) * len(self._widths)
 
     def _array(self, axes: str, num_blocks: int, width: int, dtype: np.dtype) -> ArraySpec:
         sizes = {"L": self.num_layers or 1, "P": num_blocks, "H": self.num_heads, "2": 2}
@@ -164,7 +175,7 @@ class CacheSpec:
 
 
 def _clean_format(format: Any) -> Any:
-    if isinstance(format, Scaled | Packed):
+    if isinstance(format, Scaled | Grouped | Packed):
         return format
     expected = "format must be a dtype of 1 to 8 bytes or one of jaxkv.formats"
     try:
@@ -188,6 +199,18 @@ def _check_fit(spec: CacheSpec) -> None:
             raise ValueError(
                 f"{format} needs (num_heads, head_dim, value_dim, layout) = (1, {format.width}, 0, "
                 f"NHD), got {given}; use CacheSpec.latent(block_size=..., format=formats.{format})"
+            )
+    if isinstance(format, Grouped):
+        for name, width in zip(("head_dim", "value_dim"), spec._widths):
+            if width % format._group:
+                raise ValueError(
+                    f"{format} needs a {name} that is a multiple of {format._group}, got {width}; "
+                    "pad each head with zeros, or use formats.Scaled"
+                )
+        if "D/x" in layout._arrays[0]:
+            raise ValueError(
+                f"{format} needs each head's values side by side, which they are not in {layout}; "
+                "use another layout, such as NHD"
             )
     if len(layout._arrays) == 1 and spec.value_dim is not None:
         raise ValueError(

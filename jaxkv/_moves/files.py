@@ -34,7 +34,7 @@ def save_blocks(
     ids = np.asarray(arguments.indices("blocks", blocks)).ravel()
     if not ids.size:
         raise ValueError("blocks must name at least one block, got none")
-    if (invalid := ids[(ids < 0) | (ids >= cache.num_blocks)]).size:
+    if (invalid := np.asarray(blocks).ravel()[(ids < 0) | (ids >= cache.num_blocks)]).size:
         raise ValueError(
             f"blocks must be from 0 to {cache.num_blocks - 1}, with no padding, got {invalid[0]}"
         )

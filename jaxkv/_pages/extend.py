@@ -1,17 +1,12 @@
 """`extend`: grants blocks, then clears and copies them in the cache."""
 
 import jax
-import jax.numpy as jnp
 
 from jaxkv._cache.arguments import Indices
-from jaxkv._cache.cache import Cache
-from jaxkv._moves.copies import copy_blocks, zero_blocks
 from jaxkv._moves.transfer import Side, Target
 from jaxkv._pages.grant import grant
-from jaxkv._pages.state import Pages, blocks_for, expect_pages, iota, per_row
-
-_CLEAR_BATCH = 256
-"""Blocks that one launch clears."""
+from jaxkv._pages.state import Pages, expect_pages, per_row
+from jaxkv._pages.update import update
 
 
 def extend(pages: Pages, cache: Target, counts: Indices) -> tuple[Pages, Target, jax.Array]:
@@ -36,23 +31,5 @@ def extend(pages: Pages, cache: Target, counts: Indices) -> tuple[Pages, Target,
                 f"{member.num_blocks}; give allocate and pages.create the same num_blocks"
             )
     plan = grant(pages, per_row(pages, "counts", counts))
-
-    # A per-block scale only grows, so a recycled block must forget its last holder's.
-    if scaled := {at: x for at, x in enumerate(side.members) if x.spec._per == "block"}:
-        for at, member in zip(scaled, _clear([*scaled.values()], plan.new_blocks, plan.num_new)):
-            side.members[at] = member
-    cache = copy_blocks(side.result(), plan.src_blocks, plan.dst_blocks, disjoint=True)
-    return plan.pages, cache, plan.granted
-
-
-@jax.jit
-def _clear(caches: list[Cache], blocks: jax.Array, count: jax.Array) -> list[Cache]:
-    """Clears the first `count` blocks, in batches: a launch pays for padding too."""
-    size = min(len(blocks), _CLEAR_BATCH)
-
-    def clear_batch(batch: jax.Array, caches: list[Cache]) -> list[Cache]:
-        places = batch * size + iota(size)
-        live = places < count
-        return zero_blocks(caches, jnp.where(live, blocks[jnp.where(live, places, 0)], -1))
-
-    return jax.lax.fori_loop(jnp.int32(0), blocks_for(count, size), clear_batch, caches)
+    side.members = update(side.members, plan, min(len(pages.holders), pages.tables.size))
+    return plan.pages, side.result(), plan.granted

@@ -59,7 +59,9 @@ class PrefixIndex:
         table = self._table(key)
         node = table.get(key)
         if node is None:
-            node = table[key] = Node(key, next(self._ids), parent.epoch)
+            node = Node(key, next(self._ids), parent.epoch)
+            if node.epoch >= 0:  # `invalidate` would never take any other out again.
+                table[key] = node
         return node
 
     def is_valid(self, node: Node) -> bool:

@@ -33,7 +33,7 @@ def convert(
     old = expect_cache("cache", cache).spec
     format = old.format if format is None else format
     spec = dataclasses.replace(old, format=format, layout=layout or old.layout)
-    same_bytes = dataclasses.replace(spec, layout=old.layout) == old and scales is None
+    same_bytes = str(spec.format) == str(old.format) and scales is None
     if _holds_integers(old) != _holds_integers(spec):
         raise TypeError(
             f"format must hold integers just when the cache does, got {spec.format} for a cache of "

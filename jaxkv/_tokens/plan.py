@@ -55,7 +55,8 @@ def quantize(
     """Between `cache` and float arrays `[rows, H, width]` of one type."""
     views = kv_views(cache)
     # A chunk's columns must be evenly spaced.
-    chunked = all(x.codes.column and x.codes.column[0].size % CHUNK == 0 for x in views)
+    columns = CHUNK // cache.spec._format.codes_per_element
+    chunked = all(x.codes.column and x.codes.column[0].size % columns == 0 for x in views)
     operands = list(map(Operand, views, values))
     return Quantize(values[0].shape[0], slots, layer, values[0].dtype, chunked, operands)
 

@@ -19,7 +19,7 @@ def load_raw(cache: Cache, slots: Indices, *, layer: Layer | None = None) -> Any
     """As `load`, with `(codes, scales)` in place of each array.
 
     Both are `slots.shape + (H, n)`. Codes have their own dtype, or uint8 for FP4 and mixed rows.
-    Scales are float32 or `float8_e8m0fnu`; None if they are static, inside the rows or absent.
+    Scales have their stored type; they are None if they are static, inside the rows or absent.
     """
     slots, index = locate(cache, slots, layer, writes=False)
     if slots.size:
@@ -53,7 +53,8 @@ def store_raw(
     rows = [as_rows(name, x, slots, cache, at.width) for (name, x), at in zip(arrays, views)]
     for (name, _), x, at in zip(arrays, rows, views):
         if x.dtype != at.dtype:
-            fix = ".astype()" if at.dtype == jnp.float32 else ".view() on the same bytes"
+            as_bytes = x.dtype.itemsize == at.dtype.itemsize == 1
+            fix = ".view() on the same bytes" if as_bytes else ".astype()"
             raise TypeError(f"{name} must be {at.dtype} for {format}, got {x.dtype}; use {fix}")
     return (
         primitives.scatter([cache], slots.ravel(), index, ByHead(rows))[0] if slots.size else cache

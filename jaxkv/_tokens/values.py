@@ -15,7 +15,7 @@ from jaxkv._cache.format import PLAIN_FLOATS, VALUES
 from jaxkv._moves import primitives
 from jaxkv._tokens import quantize
 from jaxkv._xla import checks
-from jaxkv._xla.sharding import ByHead
+from jaxkv._xla.sharding import ByHead, replicated
 
 
 def slots_for(block_tables: Indices, positions: Indices, block_size: int) -> jax.Array:
@@ -106,7 +106,7 @@ def locate(
     slots, index = arguments.indices("slots", slots), arguments.layer(layer, spec.num_layers)
     checks.below(slots, name="slots", limit=cache._num_slots, distinct=writes)
     checks.below(index, name="layer", limit=spec.num_layers)
-    return slots, index
+    return flattenable(slots, slots.ndim), index
 
 
 def each_part(cache: Cache, key: Any, value: Any) -> list[tuple[str, Any]]:
@@ -121,8 +121,14 @@ def as_rows(name: str, array: Any, slots: jax.Array, cache: Cache, width: int) -
     array, heads = arguments.values(name, array), cache.spec.num_heads
     shape = (*slots.shape, heads, width)
     if array.shape != shape and (heads > 1 or array.shape != (*slots.shape, width)):
-        raise ValueError(f"{name} must be slots.shape + (H, D) = {shape}, got {array.shape}")
-    return array.reshape(slots.size, heads, width)
+        last = "D" if width in cache.spec._widths else width
+        raise ValueError(f"{name} must be slots.shape + (H, {last}) = {shape}, got {array.shape}")
+    return flattenable(array, slots.ndim).reshape(slots.size, heads, width)
+
+
+def flattenable(x: jax.Array, axes: int) -> jax.Array:
+    """`x`, such that its first axes can be merged: an Explicit mesh may split only the first."""
+    return replicated(x, axes) if any(tuple(jax.typeof(x).sharding.spec)[1:axes]) else x
 
 
 def one_or_two(parts: list[Any]) -> Any:

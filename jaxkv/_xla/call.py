@@ -24,6 +24,7 @@ class Call(NamedTuple):
         results: A pytree of buffers. An operand among them is updated in place.
         ordered: Whether XLA must keep the call even if nothing uses its results.
         of_indices: The results that no cache affects. Inside `shard_map` they do not vary with one.
+        unstored: Operands, and the only results that vary with them inside `shard_map`.
         gpu_target: Replaces `target` on a GPU.
         gpu_warning: The text of a `SlowPathWarning`.
     """
@@ -33,6 +34,7 @@ class Call(NamedTuple):
     results: Any
     ordered: bool = False
     of_indices: tuple[Buffer, ...] = ()
+    unstored: tuple[Buffer, ...] = ()
     gpu_target: str | None = None
     gpu_warning: str | None = None
 

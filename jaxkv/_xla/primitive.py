@@ -111,10 +111,12 @@ class Operation:
         caches = set(jax.tree.leaves(sharding.caches_in(signature.tree.unflatten(operands))))
         axes = {x: aval.manual_axis_type.varying for x, aval in given.items()}
         of_indices = frozenset().union(*(axes[x] for x in operands if x not in caches))
+        of_stored = frozenset().union(*(axes[x] for x in operands if x not in call.unstored))
         of_all = frozenset().union(*axes.values())
         types = []
         for at, result in enumerate(results):
-            varying = of_indices if result in call.of_indices else of_all
+            varying = of_all if result in call.unstored else of_stored
+            varying = of_indices if result in call.of_indices else varying
             aval = given.get(result) or jax.core.ShapedArray(result.shape, result.dtype)
             mesh = jax.sharding.get_abstract_mesh()
             replicated = jax.sharding.NamedSharding(mesh, jax.P(*[None] * aval.ndim))

@@ -78,9 +78,9 @@ def unwritten(rng, spec, num_blocks, gain=1):
 
 
 def write_random(rng, twin, slots, gain=1):
-    """Sizes differ by row. In a packed format they differ by group too, so that its scales do."""
+    """Sizes differ by row, and by group where a format has those, so that its scales do."""
     spec = twin.spec
-    group = spec.kind.group if spec.packed else max(spec.widths)
+    group = spec.kind.group if spec.packed or spec.fp4 else max(spec.widths)
     for layer in range(twin.num_layers):
         shape = 2, len(slots), spec.H, -(-max(spec.widths) // group)
         sizes = np.exp2(rng.uniform(-2, 0.5, shape)).astype(F32).repeat(group, -1)

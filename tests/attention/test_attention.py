@@ -21,7 +21,7 @@ from helpers import assert_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import BF16, F16, F32, LAYOUTS, Spec, Twin
-from specs import CODES, PERS, fit, scaled
+from specs import CODES, FP4_LAYOUTS, PERS, fit, scaled
 
 import jaxkv
 
@@ -40,6 +40,10 @@ SPECS = [
     BASE.but(D=192, value_dim=128),
     BASE.but(format="int8/token", layout="HND", D=32, value_dim=144),
     BASE.but(format="e4m3/token", D=184, value_dim=120),
+    BASE.but(format="NVFP4", D=128),
+    BASE.but(format="NVFP4", layout="HND", S=3, D=96, value_dim=32),
+    BASE.but(format="NVFP4", layout="HND_INTERLEAVED", D=80),
+    BASE.but(format="NVFP4", layout="PAGE_MAJOR", S=32, D=64),
     BASE.but(D=11, value_dim=6),
     BASE.but(D=272),
 ]
@@ -62,15 +66,15 @@ def test_heads_too_wide_for_tensor_cores(rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["bf16", "f16", *(f"{code}/token" for code in CODES)])
-@pytest.mark.parametrize(("D", "T"), [(64, 1), (64, 5), (128, 1), (112, 5), (256, 5)])
+@pytest.mark.parametrize("format", ["bf16", "f16", "NVFP4", *(f"{code}/token" for code in CODES)])
+@pytest.mark.parametrize(("D", "T"), [(64, 1), (64, 5), (128, 1), (96, 5), (256, 5)])
 def test_every_instance_of_the_decode_kernel(rng, format, D, T):
     make_batch(rng, BASE.but(format=format, D=D), lengths=[0, 3, 1300], T=T).check()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["prefill", "prefill_sm80"])
-@pytest.mark.parametrize("format", ["bf16", "f16", "e4m3/token"])
+@pytest.mark.parametrize("format", ["bf16", "f16", "e4m3/token", "NVFP4"])
 @pytest.mark.parametrize(("D", "V"), [(64, 64), (128, 128), (192, 128), (256, 256)])
 def test_every_instance_of_the_prefill_kernels(rng, kernel, format, D, V):
     spec = BASE.but(format=format, D=D, value_dim=V)
@@ -86,7 +90,7 @@ def test_query_tokens_and_groups(rng, kernel, T, group):
 
 
 @each_kernel
-@pytest.mark.parametrize("format", ["bf16", "f16", "e4m3/token"])
+@pytest.mark.parametrize("format", ["bf16", "f16", "e4m3/token", "NVFP4"])
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 def test_query_dtypes(rng, kernel, format, dtype):
     make_batch(rng, BASE.but(format=format), dtype=dtype).check(kernel)
@@ -148,6 +152,21 @@ def test_every_finite_code_is_read_exactly(kernel, code):
     output, lse = batch.run(kernel, scale=1.0, return_lse=True)
     np.testing.assert_array_equal(np.asarray(output, F32)[0, 0, 0], codes.astype(F32))
     np.testing.assert_allclose(lse.ravel(), codes.astype(F32), rtol=1e-6, atol=2e-6)
+
+
+@each_kernel
+def test_every_fp4_code_is_read_exactly_with_every_scale(rng, kernel):
+    twin = Twin(Spec("NVFP4", S=1, H=1, D=256), 8)
+    for codes, scales in zip(twin.codes, twin.scales):
+        nibbles = rng.permuted(np.tile(np.arange(16, dtype=np.uint8), (128, 1)), axis=1)
+        codes[...] = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).reshape(codes.shape)
+        scales.view(np.uint8)[...] = (rng.permutation(128) % 127).reshape(scales.shape)
+    key, value = (x[:, 0] for x in reference.load(twin, np.arange(8), dtype=F32))
+    query = np.tile(np.eye(256, dtype=F16), (8, 1, 1, 1))  # Head i's only logit is K's value i.
+    batch = Batch(query, twin, np.arange(8)[:, None], np.ones(8, int))
+    output, lse = batch.run(kernel, scale=1.0, return_lse=True)
+    np.testing.assert_array_equal(np.asarray(output, F32)[:, 0, 0], value)
+    np.testing.assert_allclose(lse[:, 0], key, rtol=1e-6, atol=2e-6)
 
 
 @each_kernel
@@ -246,7 +265,9 @@ def test_errors_are_within_twice_those_of_plain_bfloat16_attention(rng, kernel, 
 @pytest.mark.long_context
 @each_kernel
 @given(
-    format=st.sampled_from(["bf16", "f16", *map("/".join, itertools.product(CODES, PERS))]),
+    format=st.sampled_from(
+        ["bf16", "f16", "NVFP4", *map("/".join, itertools.product(CODES, PERS))]
+    ),
     layout=st.sampled_from(list(LAYOUTS)),
     sizes=st.tuples(st.integers(1, 40), st.integers(1, 5), st.integers(1, 32)),
     rows=st.lists(st.tuples(st.integers(0, 300), st.integers(0, 70)), min_size=1, max_size=6),
@@ -259,6 +280,8 @@ def test_errors_are_within_twice_those_of_plain_bfloat16_attention(rng, kernel, 
 def test_random_calls(kernel, format, layout, sizes, rows, T, group, window, options, seed):
     rng, (S, H, steps), (lengths, counts) = np.random.default_rng(seed), sizes, zip(*rows)
     spec = fit(Spec(format, layout, S=S, H=H, D=8 * steps))
+    if format == "NVFP4":
+        spec = spec.but(layout=layout if layout in FP4_LAYOUTS else "NHD", D=-(-steps // 2) * 16)
     unread = None if "mask" in options else window
     batch = make_batch(rng, spec, lengths, T or counts, group, window=unread, padding=not T)
     choices = {

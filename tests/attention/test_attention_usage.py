@@ -152,6 +152,8 @@ def lower_for_cuda(monkeypatch, batch, **options):
         (BASE, {}, {"batch_invariant": True}, "prefill"),
         (BASE, {}, {"mask": np.ones((5, 1, 1), bool)}, "prefill"),
         (BASE.but(format="e4m3/token", D=72), {}, {}, "prefill"),
+        (BASE.but(format="NVFP4", layout="HND_INTERLEAVED"), {}, {}, "decode"),
+        (BASE.but(format="NVFP4", D=80), {}, {}, "prefill"),
     ],
     ids=str,
 )

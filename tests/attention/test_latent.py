@@ -35,6 +35,9 @@ MODELS = [
     Case(latent("DSV32_656", S=5), 16, RAGGED, "mask window"),
     Case(latent("DSV4_584"), 64, [0, 1, 3, 2, 4], "window sinks"),
     Case(latent("DSV4_528", S=3), 17, 4, "batch_invariant"),
+    Case(latent("DSV41_528", S=7), 16, RAGGED, "sinks"),
+    Case(latent("DSV41_288", L=2), 64, 2, "layer window"),
+    Case(latent("NVFP4", 640, S=16), 16, 1),
 ]
 """The rows of real models, which both tensor-core kernels serve."""
 

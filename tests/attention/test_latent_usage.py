@@ -123,7 +123,8 @@ def lower_for_cuda(monkeypatch, attend, inputs):
     [
         *(latent(D=D) for D in (512, 576, 640)),
         *(latent(format, S=16) for format in ("f16", "e4m3", "DSV32_656", "DSV4_584", "DSV4_528")),
-        *(BASE.but(format=format, D=128) for format in ("bf16", "e4m3/token")),
+        *(latent(format, S=16) for format in ("DSV41_528", "DSV41_288")),
+        *(BASE.but(format=format, D=128) for format in ("bf16", "e4m3/token", "NVFP4")),
     ],
     ids=str,
 )

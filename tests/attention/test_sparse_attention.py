@@ -35,6 +35,8 @@ MODELS = [
     Case(latent("DSV32_656", S=3, L=2), 128, (6,), "layer sinks"),
     Case(latent("DSV4_584"), 64, (2, 3), "sinks"),
     Case(latent("DSV4_528", S=5), 17, (1, 2, 3), "soft_cap batch_invariant"),
+    Case(latent("DSV41_528", S=5), 16, (6,)),
+    Case(latent("DSV41_288"), 64, (6,), "sinks"),
 ]
 """The rows of real models, which both tensor-core kernels serve."""
 
@@ -65,6 +67,7 @@ def with_v():
 WITH_V = [
     *with_v(),
     Case(BASE.but(D=192, value_dim=128), 4, (2, 3), "sinks"),
+    Case(BASE.but(format="NVFP4", D=128), 8, (6,)),
     Case(BASE.but(format="f32", D=11, value_dim=6), 6, (6,), dtype=F32),
 ]
 
@@ -108,6 +111,52 @@ def test_split_lists_are_right_and_repeatable(rng, kernel, case):
     selection.query *= 2
     first = selection.check(kernel, **options)
     assert_bytes(selection.run(kernel, return_lse=True, **options), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.long_context
+@each_fast_kernel
+@pytest.mark.parametrize(
+    ("format", "heads", "K"), [("DSV32_656", 16, 70), ("bf16", 60, 600), ("DSV4_584", 128, 600)]
+)
+def test_batches_that_fill_the_gpu_with_whole_or_halved_lists(rng, kernel, format, heads, K):
+    selection, sinks = make_selection(rng, latent(format), K=K, heads=heads), np.ones(heads, F32)
+    options = mla(selection.twin.spec) | {"sinks": sinks, "return_lse": True}
+    expected, expected_lse = selection.expected(**options)
+    for batch in (16, 32, 64, 128, 256):
+        tokens = np.arange(batch) % 6
+        other = Selection(selection.query[tokens], selection.twin, selection.slots[tokens])
+        output, lse = other.run(kernel, **options)
+        assert_close(output, expected[tokens])
+        np.testing.assert_allclose(lse, expected_lse[tokens], atol=1e-2)
+
+
+@each_fast_kernel
+def test_a_tiny_scale_and_a_later_larger_logit(rng, kernel):
+    twin = unwritten(rng, latent("e4m3/tensor", 512), 1)
+    twin.scales[0][...] = 2.0**-112
+    rows = np.ones((2, 1, 512), F32)
+    rows[1, 0, 0] = 8
+    reference.store(twin, [0, 1], rows * 2.0**-112)
+    query, slots = np.zeros((1, 1, 512), BF16), np.full((1, 64), -1, np.int32)
+    query[..., 0], slots[0, [0, 40]] = 2.0**112, [0, 1]
+    options = {"value_dim": 512, "scale": np.log(2), "batch_invariant": True}
+    output = Selection(query, twin, slots).run(kernel, **options)
+    np.testing.assert_allclose(np.asarray(output, F32)[..., 1:], 2.0**-112, rtol=0.01)
+
+
+@each_fast_kernel
+@pytest.mark.parametrize(("format", "gain"), [("DSV4_584", 2.0**40), ("DSV4_528", 2.0**-10)])
+def test_scales_far_apart_and_outside_float16(rng, kernel, format, gain):
+    """Each run of 64 columns is right by its own size, and the tokens' sizes rise."""
+    twin, slots = unwritten(rng, latent(format), 2), np.arange(100, dtype=np.int32)
+    sizes = (gain * np.exp2(rng.permutation(8) * 2.0)).repeat(64)
+    rows = rng.standard_normal((100, 1, 512)) * sizes * np.exp2(slots // 10)[:, None, None]
+    reference.store(twin, slots, rows.astype(F32))
+    query = (rng.standard_normal((2, 3, 512)) / sizes / 2**9).astype(BF16)
+    selection, options = Selection(query, twin, np.stack([slots, slots[::-1]])), mla(twin.spec)
+    both = selection.run(kernel, **options), selection.expected(**options)
+    assert_close(*(x.reshape(2, 3, 8, 64) for x in both))
 
 
 @pytest.mark.long_context

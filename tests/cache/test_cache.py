@@ -60,6 +60,8 @@ def test_shapes_and_bytes_per_block(spec):
         ("DSV4_584", 129, 75456),
         ("DSV4_528", 64, 33792),
         ("DSV4_528", 129, 68608),
+        ("DSV41_528", 129, 129 * 528),
+        ("DSV41_288", 129, 129 * 288),
     ],
 )
 def test_pages_are_padded(format, block_size, page_bytes):
@@ -122,6 +124,8 @@ def test_wrap_copies_nothing(rng, memory):
         (Spec(S=1, H=8, D=128), 64),
         (Spec("int8/token", L=2), 3),
         (Spec("e4m3/block", value_dim=6), 16),
+        (Spec("NVFP4", L=2), 4),
+        (Spec("NVFP4", D=64), 8),
         *(zip((Spec(name, L=2) for name in PACKED), itertools.cycle([576, 1, 2, 3, 16, 7]))),
     ],
     ids=str,

@@ -59,6 +59,10 @@ OTHERS = [
     (LATENT, (-1, 576)),
     (Spec("DSV32_656", L=2), (2, -1, 4, 1, 656)),
     (Spec("INDEX_FP8"), (-1, 132)),
+    (Spec("DSV41_288"), (-1, 4, 1, 288)),
+    (Spec("DSV41_528"), (-1, 528)),
+    (FUSED.but(format="NVFP4", D=32), (-1, 4, 8, 2, 16)),
+    (PLAIN.but(format="NVFP4", D=32, L=2), (2, -1, 8, 16)),
 ]
 
 

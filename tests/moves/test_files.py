@@ -66,6 +66,8 @@ CASES = [
     (odd("f32", "HND", L=None, value_dim=6), "HEAD_MAJOR"),
     (odd("e4m3/tensor", L=None, value_dim=0), "HND"),
     (odd("int8/block", L=None), "PAGE_MAJOR"),
+    (odd("NVFP4", "HND", value_dim=32), "HEAD_MAJOR"),
+    (odd("NVFP4", "INTERLEAVED", D=16, L=None), "HND_INTERLEAVED"),
     *((odd(name, L=[2, None][at % 2]), "NHD") for at, name in enumerate(PACKED)),
 ]
 
@@ -282,7 +284,7 @@ def test_a_save_keeps_links_and_permissions(path, saved):
         ({"blocks": []}, ValueError, "at least one block"),
         ({"blocks": [0, -1]}, ValueError, "from 0 to 7, with no padding, got -1"),
         ({"blocks": [8]}, ValueError, "from 0 to 7"),
-        ({"blocks": np.array([2**32])}, ValueError, "from 0 to 7"),
+        ({"blocks": np.array([2**32])}, ValueError, "from 0 to 7, .* got 4294967296"),
         ({"blocks": [0.0]}, TypeError, "blocks must be integers"),
         ({"cache": []}, TypeError, "cache must be a jaxkv.Cache"),
         ({"tag": 1}, TypeError, "tag must be a string"),

@@ -52,7 +52,7 @@ def test_every_layout(rng, layout, format):
 
 
 @pytest.mark.parametrize(("heads", "ranks"), [(3, 1), (6, 3), (6, 6), (2, 4), (3, 9), (1, 2)])
-@pytest.mark.parametrize("format", ["bf16", "int8/token"])
+@pytest.mark.parametrize("format", ["bf16", "int8/token", "NVFP4"])
 def test_any_number_of_ranks_that_fits(rng, format, heads, ranks):
     check_heads(rng, Spec(format, "HND", H=heads), ranks, "INTERLEAVED")
 

@@ -79,6 +79,7 @@ def test_every_pair_of_layouts(rng, first, second, format, memories):
         ("bf16", "X_PACKED", "PAGE_MAJOR"),
         ("e4m3/token", "X_PACKED_ASM", "NHD"),
         ("int8/block", "HEAD_MAJOR", "BLOCK_FIRST"),
+        ("NVFP4", "HND", "PAGE_MAJOR"),
     ],
 )
 def test_real_sizes(rng, format, first, second, memories):
@@ -97,6 +98,7 @@ def test_real_sizes(rng, format, first, second, memories):
         (Spec(S=1), Spec(layout="X_PACKED_ASM", S=16)),
         (Spec(layout="X_PACKED_ASM", S=24), Spec(layout="X_PACKED_ASM", S=16)),
         (Spec("int8/token", "HND", S=3, L=2), Spec("int8/token", "PAGE_MAJOR", S=129, L=2)),
+        (Spec("NVFP4", "HEAD_MAJOR", S=3, D=80), Spec("NVFP4", "INTERLEAVED", S=16, D=80)),
         *((Spec(name, S=64, L=2), Spec(name, S=64, L=2)) for name in PACKED),
         *((Spec(name, S=3), Spec(name, S=64)) for name in PACKED),
     ],

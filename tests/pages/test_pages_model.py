@@ -115,7 +115,7 @@ def test_no_block_is_lost_or_written_while_shared():
 
 
 def test_many_rows_and_blocks(rng):
-    """Past one group of a prefix sum, both of rows and of blocks, and past one batch to clear."""
+    """Past one group of a prefix sum, both of rows and of blocks, and past two clearing sizes."""
     num_blocks, rows, spec = 9001, 300, Spec("int8/block", S=2, H=1)
     state, model = pages.create(num_blocks, 2, rows, 128), Allocator(num_blocks, 2, rows, 128)
     extend = jax.jit(pages.extend, donate_argnums=(0, 1))

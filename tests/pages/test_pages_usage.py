@@ -15,8 +15,20 @@ from reference import Spec, copy_blocks, zero_blocks
 
 import jaxkv
 from jaxkv import pages
+from jaxkv._pages import update
 
 P, SPEC = 8, Spec("e4m3/block", S=4, H=4, L=2)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def branches():
+    """These small pools take the branches that large ones do."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(update, "FIRST_SIZE", 1)
+        patch.setattr(update, "COND_BYTES", 0)
+        update.update.clear_cache()
+        yield
+    update.update.clear_cache()
 
 
 def empty():
@@ -121,6 +133,13 @@ def test_vmap_over_pools(rng):
     result = jax.jit(jax.vmap(program))(*arguments)
     assert_result(row_of(result, 1), twin)
     assert result[0].num_free.tolist() == [6, 5]
+    assert "cond[" in str(jax.make_jaxpr(jax.vmap(program))(*arguments))  # And not every branch.
+
+
+def test_a_cache_that_needs_no_clearing_is_copied_only_in_a_branch(rng):
+    cache, twin = make(rng, Spec("bf16", S=4), P)
+    assert "cond[" in str(jax.make_jaxpr(pages.extend)(empty(), cache, COUNTS))
+    assert_result(jitted(empty(), cache, COUNTS), twin)
 
 
 @pytest.mark.parametrize("mode", ["Auto", "Explicit"])
@@ -144,6 +163,19 @@ def test_each_device_has_its_own_pool_inside_shard_map(rng):
         arguments = jax.device_put(arguments, jax.P("data"))
         result = jax.jit(jax.shard_map(local, out_specs=jax.P("data")))(*arguments)
     assert_result(row_of(result, 1), twin)
+
+
+@pytest.mark.parametrize("format", ["bf16", "int8/block"])
+def test_a_pool_that_is_made_inside_shard_map(format):
+    """It starts the same on each device, and varies once it is written."""
+
+    def local(counts):
+        return program(empty(), jaxkv.allocate(library_spec(Spec(format, S=4)), P), counts)[2]
+
+    with jax.set_mesh(make_mesh("Explicit", (2, 1))):
+        counts = jax.device_put(ints(6, -1, 0, 12, 0, 0), jax.P("data"))
+        granted = jax.jit(jax.shard_map(local, out_specs=jax.P("data")))(counts)
+    assert granted.tolist() == [True, True, False, False, False, False]
 
 
 def test_checkify_reports_only_bad_rows(rng):

@@ -84,6 +84,18 @@ def test_a_failure_takes_what_was_computed_from_it_even_beside_an_equal_block():
     assert pool.match(PROMPT) == 2
 
 
+def test_a_request_that_outlives_the_failure_of_its_prefix_leaves_nothing_in_memory():
+    pool = BlockPool(8, 2)
+    for salt in range(20):
+        start(pool, "writer", [1, 2], salt)
+        assert pool.admit("reader", PROMPT, salt=salt) == 2
+        pool.release("writer", keep=False)
+        assert pool.reserve("reader", 5)
+        pool.commit("reader", PROMPT)
+        pool.release("reader")
+    assert not any(pool._index._tables)
+
+
 @pytest.mark.parametrize(("failed", "other"), ["ab", "ba"])
 def test_an_equal_block_outlives_a_failure(failed, other):
     pool = BlockPool(8, 2)

@@ -15,7 +15,7 @@ LEVELS = [
     {"_xla", "_prefix"},
     {"_moves"},
     {"_tokens"},
-    {"_attention", "_pages", "_sparse"},
+    {"_attention", "_pages", "_rotate", "_sparse"},
     {"pages", "prefix", "sparse", "testing"},
     {"__init__"},
 ]

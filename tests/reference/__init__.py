@@ -14,6 +14,7 @@ from .moves import (
     with_transfers,
     zero_blocks,
 )
+from .rotate import rotate_and_store
 from .tokens import convert, load, load_raw, slots_for, store, store_raw
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "gather_heads",
     "load",
     "load_raw",
+    "rotate_and_store",
     "scatter_heads",
     "slots_for",
     "store",

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from . import layouts
-from .codecs import F32
-from .formats import FORMATS, Packed, Scaled
+from .codecs import E4M3, F32
+from .formats import FORMATS, Fp4, Packed, Scaled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +43,14 @@ class Spec:
         return isinstance(self.kind, Packed)
 
     @property
+    def fp4(self):
+        return isinstance(self.kind, Fp4)
+
+    @property
     def per(self):
-        """What a scale belongs to in a `Scaled` format; None in the others."""
+        """What a scale belongs to, where scales have arrays of their own; otherwise None."""
+        if self.fp4:
+            return "token"
         return self.kind.per if isinstance(self.kind, Scaled) else None
 
     @property
@@ -53,7 +59,7 @@ class Spec:
 
     @property
     def quantized(self):
-        return isinstance(self.kind, Packed | Scaled)
+        return isinstance(self.kind, Fp4 | Packed | Scaled)
 
     @property
     def dtype(self):
@@ -77,12 +83,14 @@ class Twin:
         self.spec, self.num_blocks = spec, num_blocks
         self.num_layers, self.num_slots = spec.L or 1, num_blocks * spec.S
         L, P, S, H, kind = self.num_layers, num_blocks, spec.S, spec.H, spec.kind
-        widths = [kind.data_bytes] if spec.packed else spec.widths
+        widths = [kind.data_bytes] if spec.packed else [x // (1 + spec.fp4) for x in spec.widths]
         self.codes = [np.zeros((L, P, S, H, width), spec.dtype) for width in widths]
         self.scales = []
         if spec.packed and not kind.inline_scales:
             shape = (L, P, S, H, kind.num_scales * kind.scale.itemsize)
             self.scales = [np.zeros(shape, np.uint8).view(kind.scale)]
+        elif spec.fp4:
+            self.scales = [np.zeros((L, P, S, H, width // 16), E4M3) for width in spec.widths]
         elif spec.per:
             shape = {"tensor": (1, 1, 1), "head": (1, 1, H), "block": (P, 1, H), "token": (P, S, H)}
             self.scales = [np.full((L, *shape[spec.per], 1), spec.static, F32) for _ in widths]
@@ -103,4 +111,4 @@ class Twin:
         """What `Cache.scales` holds."""
         spec, layered = self.spec, self.spec.L is not None
         scales = self.scales if spec.per else []
-        return [layouts.scale_array(spec.layout, spec.per, s, layered) for s in scales]
+        return [layouts.scale_array(spec.layout, spec.per, s, layered, spec.fp4) for s in scales]

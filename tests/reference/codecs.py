@@ -58,6 +58,15 @@ def quantize(x, scale, dtype):
 
 
 @quiet
+def quantize_fp4(groups):
+    """The e2m1 codes of groups of values along the last axis, and each group's e4m3 scale."""
+    x = groups.astype(F32)
+    amax = np.where(np.isfinite(x), np.abs(x), 0).max(-1, keepdims=True)
+    scales = np.clip(amax / np.float32(6), np.float32(2**-9), np.float32(448)).astype(E4M3)
+    return encode(x / scales.astype(F32), E2M1), scales[..., 0]
+
+
+@quiet
 def dequantize(codes, scale, dtype):
     return round_to(codes.astype(F32) * scale.astype(F32), dtype)
 

@@ -1,4 +1,4 @@
-"""Every format under a short name: plain dtypes, `Scaled` and `Packed`."""
+"""Every format under a short name: plain dtypes, `Scaled`, `Fp4` and `Packed`."""
 
 import dataclasses
 
@@ -18,6 +18,20 @@ class Scaled:
         return codecs.scale_of(x, self.dtype, 1e-6, self.power_of_two, axis)
 
 
+class Fp4:
+    """Two e2m1 codes to a byte, and an e4m3 scale for each 16 values."""
+
+    dtype, group = np.dtype("uint8"), 16
+
+    def pack(self, x):
+        """Values `[..., D]` to bytes `[..., D / 2]` and scales `[..., D / 16]`."""
+        codes, scales = codecs.quantize_fp4(x.reshape(*x.shape[:-1], x.shape[-1] // 16, 16))
+        return codecs.to_bytes(codes.reshape(x.shape)), scales
+
+    def unpack(self, data, scales, dtype):
+        return codecs.dequantize(codecs.from_bytes(data, E2M1), np.repeat(scales, 16, -1), dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class Packed:
     """The first `coded` values become codes, one scale to a `group`; the rest stay bfloat16."""
@@ -27,7 +41,7 @@ class Packed:
     code: np.dtype
     group: int
     scale: np.dtype
-    floor: float
+    floor: float | None  # e4m3 scales have a recipe of their own
     alignment: int = 1
     inline_scales: bool = False
 
@@ -51,12 +65,14 @@ class Packed:
 
     def pack(self, x):
         """Values `[..., width]` to a data row and a scale row (None if the scales are inline)."""
+        if self.scale == E4M3:
+            return np.concatenate([*map(codecs.to_bytes, Fp4().pack(x))], -1), None
         groups = x[..., : self.num_scales * self.group]
         groups = groups.reshape(*x.shape[:-1], self.num_scales, self.group)
         scales = codecs.scale_of(groups, self.code, self.floor, power_of_two=True)[..., 0]
         each = np.repeat(scales, self.group, -1)[..., : self.coded]
         codes = codecs.quantize(x[..., : self.coded], each, self.code)
-        inline = [scales] if self.inline_scales else []
+        inline = [scales.astype(self.scale)] if self.inline_scales else []
         pieces = [codes, *inline, codecs.cast(x[..., self.coded :], BF16)]
         data = np.concatenate([codecs.to_bytes(piece) for piece in pieces], -1).view(self.dtype)
         return data, None if self.inline_scales else scales.astype(self.scale)
@@ -94,6 +110,8 @@ PACKED = {
     "INDEX_FP8": Packed(128, 128, E4M3, 128, F32, 1e-4),
     "INDEX_MXFP8": Packed(128, 128, E4M3, 32, UE8M0, 1e-4),
     "INDEX_FP4": Packed(128, 128, E2M1, 32, UE8M0, 6 * 2.0**-126),
+    "DSV41_528": Packed(512, 512, E4M3, 32, UE8M0, 0.0448, inline_scales=True),
+    "DSV41_288": Packed(512, 512, E2M1, 16, E4M3, None, inline_scales=True),
 }
 
-FORMATS = PLAIN | SCALED | PACKED
+FORMATS = PLAIN | SCALED | PACKED | {"NVFP4": Fp4()}

@@ -41,10 +41,11 @@ def data_arrays(layout, codes, layered):
     return [both]
 
 
-def scale_array(layout, per, scales, layered):
-    """`scales` is `[L, P, S, H, 1]`, with one entry along each axis that shares a scale."""
+def scale_array(layout, per, scales, layered, grouped):
+    """`scales` is `[L, P, S, H, n]`, with one entry along each axis that shares a scale."""
     _, _, token_order, block_order = LAYOUTS[layout]
     order = {"tensor": "L", "head": "LH", "token": token_order, "block": block_order}[per]
+    order += "D" * grouped
     kept = "".join(axis for axis in "LPSHD" if axis in order)
     shared = tuple(at for at, axis in enumerate("LPSHD") if axis not in order)
     return arrange(scales.squeeze(shared), kept, order, layered)

@@ -20,7 +20,7 @@ def store(twin, slots, key, value=None, *, layer=None):
     valid, at = _locate(twin, slots, layer)
     for side, x in enumerate([key] if value is None else [key, value]):
         x = np.asarray(x).reshape(*valid.shape, spec.H, spec.widths[side])[valid]
-        if spec.packed:
+        if spec.packed or spec.fp4:
             _write(twin, side, at, *kind.pack(x))
         elif spec.per == "block":
             _store_per_block(twin, side, at, x)
@@ -50,7 +50,7 @@ def load(twin, slots, *, layer=None, dtype=None):
 
     def values(side):
         codes, scales = twin.codes[side][at], _scales_at(twin, side, at)
-        if spec.packed:
+        if spec.packed or spec.fp4:
             return spec.kind.unpack(codes, scales, dtype)
         return codecs.dequantize(codes, scales, dtype) if spec.per else codecs.cast(codes, dtype)
 

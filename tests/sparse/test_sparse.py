@@ -184,6 +184,7 @@ def test_garbage_in_one_request_disturbs_no_other(rng, entries, width, fault):
     assert_bytes(jaxkv.load(cache, others), reference.load(twin, others))
 
 
+@pytest.mark.long_context
 def test_the_example(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/sparse_decode.py"))["main"]()
     reports = re.findall(r"attention is identical; (\d+) of (\d+)", capsys.readouterr().out)

@@ -6,6 +6,7 @@ from helpers import check, random_bytes, random_twin
 from reference import BF16, F16, F32, PACKED, Spec
 
 INF, NAN = np.inf, np.nan
+NAMED = [*PACKED, "NVFP4"]
 
 
 def store_and_read(kv, cache, values):
@@ -100,7 +101,7 @@ def test_subnormals_are_not_flushed(rng, dtype):
         *("f32", "f16", "bf16", "e4m3", "e5m2"),
         *("e4m3/tensor", "e5m2/head", "int8/tensor"),
         *("e4m3/token", "e5m2/token/pow2", "int8/token", "e4m3/block/pow2", "int8/block"),
-        *PACKED,
+        *NAMED,
     ],
 )
 def test_every_16_bit_pattern(rng, format, dtype):
@@ -113,7 +114,7 @@ def test_every_16_bit_pattern(rng, format, dtype):
     check(store_and_read, [random_twin(rng, spec, count // spec.S + 1)], values)
 
 
-@pytest.mark.parametrize("format", ["bf16", "f16", "e4m3", "e5m2/tensor", "int8/token", *PACKED])
+@pytest.mark.parametrize("format", ["bf16", "f16", "e4m3", "e5m2/tensor", "int8/token", *NAMED])
 def test_float32_of_every_magnitude(rng, format):
     """Each token has its own exponent, from subnormal to the largest, and some special values."""
     spec = Spec(format, H=1, D=128, value_dim=0)
@@ -127,7 +128,7 @@ def test_float32_of_every_magnitude(rng, format):
     check(store_and_read, [random_twin(rng, spec, 64)], values)
 
 
-@pytest.mark.parametrize("format", ["e4m3/token", "e5m2/block", "int8/head", *PACKED])
+@pytest.mark.parametrize("format", ["e4m3/token", "e5m2/block", "int8/head", *NAMED])
 def test_any_stored_bytes_load_in_every_float_dtype(rng, format):
     def program(kv, cache, slots):
         return cache, [kv.load(cache, slots, dtype=dtype) for dtype in (F32, F16, BF16)]

@@ -6,6 +6,7 @@ import pytest
 import reference
 from helpers import assert_same, library_format, make, random_values, to_cache
 from reference import F32, LAYOUTS, Spec, Twin
+from specs import FP4_LAYOUTS
 
 import jaxkv
 
@@ -18,13 +19,14 @@ def filled(rng, spec, num_blocks=3):
     return twin
 
 
-@pytest.mark.parametrize("format", ["bf16", "e4m3/head", "int8/token", "e4m3/block"])
+@pytest.mark.parametrize("format", ["bf16", "e4m3/head", "int8/token", "e4m3/block", "NVFP4"])
 def test_a_new_layout_keeps_every_byte(rng, format):
     cache, twin = make(rng, Spec(format, "HND", L=2, S=16, D=32), 5)
-    layouts = [getattr(jaxkv.layouts, name) for name in LAYOUTS]
+    names = FP4_LAYOUTS if twin.spec.fp4 else LAYOUTS
+    layouts = [getattr(jaxkv.layouts, name) for name in names]
     results = jax.jit(lambda c: [jaxkv.convert(c, layout=layout) for layout in layouts])(cache)
     assert_same(cache, twin)
-    for name, result in zip(LAYOUTS, results, strict=True):
+    for name, result in zip(names, results, strict=True):
         twin.spec = twin.spec.but(layout=name)
         assert_same(result, twin)
 
@@ -40,6 +42,10 @@ def test_a_new_layout_keeps_every_byte(rng, format):
         (Spec("int8/block", L=2), Spec("e5m2/token/pow2", L=2)),
         (Spec("bf16", H=1, D=512, value_dim=0, L=2), Spec("DSV4_584", L=2)),
         (Spec("DSV4_584"), Spec("DSV4_528")),
+        (Spec("DSV4_528"), Spec("DSV41_528")),
+        (Spec("DSV41_288"), Spec("NVFP4", H=1, D=512, value_dim=0)),
+        (Spec("bf16", "X_PACKED", L=2), Spec("NVFP4", "HND_INTERLEAVED", L=2)),
+        (Spec("NVFP4", "HEAD_MAJOR", D=48), Spec("e4m3/token", "X_PACKED", D=48)),
         (Spec("INDEX_FP8", L=2), Spec("INDEX_FP4", L=2)),
         (Spec("DSV32_656"), Spec("bf16", H=1, D=576, value_dim=0)),
     ],

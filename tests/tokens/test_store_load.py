@@ -50,7 +50,10 @@ def test_decode_sized_batches(rng, format, count):
     "spec",
     [
         *(Spec(name, S=64) for name in PACKED),
-        *(Spec(name, S=64, H=2, D=32) for name in ("e5m2/head", "e4m3/token", "int8/block")),
+        *(
+            Spec(name, S=64, H=2, D=32)
+            for name in ("e5m2/head", "e4m3/token", "int8/block", "NVFP4")
+        ),
     ],
     ids=str,
 )
@@ -139,6 +142,7 @@ def test_a_host_cache_is_stored_to_and_loaded_from(rng, spec):
         odd("int8/token", "HEAD_MAJOR"),
         odd("e5m2/token", "X_PACKED_ASM"),
         odd("e4m3/token", "PAGE_MAJOR"),
+        odd("NVFP4", "HND_INTERLEAVED"),
         *(odd(name) for name in PACKED),
         Spec("e4m3/token", S=16, H=8, D=128, L=2),
         Spec("DSV4_584", S=64, L=2),

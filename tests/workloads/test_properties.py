@@ -9,7 +9,7 @@ from helpers import MEMORIES, check, random_twin, random_values
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import BF16, F16, F32, LAYOUTS, PACKED, SCALED, Spec
-from specs import fit
+from specs import FP4_LAYOUTS, fit
 
 FAMILIES = {
     "float": ["bf16", "f16", "f32", "e4m3", "e5m2"],
@@ -18,6 +18,7 @@ FAMILIES = {
     "token": [name for name, kind in SCALED.items() if kind.per == "token"],
     "block": [name for name, kind in SCALED.items() if kind.per == "block"],
     "packed": list(PACKED),
+    "fp4": ["NVFP4"],
 }
 
 # Each takes the module, then two caches; it gives the first one's new value and any other result.
@@ -49,9 +50,9 @@ def spec_pairs(draw, formats):
     )
     if spec.packed:
         return spec, spec
-    layouts = [draw(st.sampled_from(list(LAYOUTS))) for _ in range(2)]
+    layouts = [draw(st.sampled_from(FP4_LAYOUTS if spec.fp4 else list(LAYOUTS))) for _ in range(2)]
     if all(LAYOUTS[layout][1] for layout in layouts):
-        spec = spec.but(value_dim=draw(st.sampled_from([None, 0, 5, 32])))
+        spec = spec.but(value_dim=draw(st.sampled_from([None, 0, 48 if spec.fp4 else 5, 32])))
     for layout in layouts:
         spec = fit(spec.but(layout=layout))
     return tuple(spec.but(layout=layout) for layout in layouts)

@@ -25,7 +25,8 @@ SPECS = [
     *(Spec(format, S=16, H=2, D=64) for format in ("bf16", "e4m3", "e4m3/token", "int8/block")),
     Spec("bf16", "X_PACKED", S=16, H=2, D=64),
     Spec("uint8", "X_PACKED_ASM", S=16, H=2, D=64),
-    *(Spec(format, S=16) for format in ("DSV32_656", "INDEX_FP8", "INDEX_FP4")),
+    *(Spec(format, S=16) for format in ("DSV32_656", "INDEX_FP8", "INDEX_FP4", "DSV41_288")),
+    Spec("NVFP4", S=16, H=2, D=48),
 ]
 
 
@@ -85,6 +86,21 @@ def test_stores_and_loads(rng, spec, offset):
         assert_same(actual, getattr(reference, load)(twin, slots))
     actual = at_offset(offset, jaxkv.store, cache, slots, *values)
     assert_same(actual, reference.store(twin, slots, *values))
+
+
+@pytest.mark.parametrize(("spec", "offset"), list(zip(SPECS[:5], [1, 4, 1, 1, 4])), ids=str)
+def test_rotate_and_store(rng, spec, offset):
+    """No place changes a byte of the result."""
+    spec = spec.but(D=128)
+    cache, twin = finite(rng, spec)
+    shapes = (TOKENS, 8, 128), (2, TOKENS, 64), (2, 128)
+    qkv, angles, norms = (rng.normal(size=x).astype(t) for x, t in zip(shapes, (BF16, F32, BF16)))
+    arguments = cache, distinct(rng, twin.num_slots, TOKENS), qkv, *angles, tuple(norms)
+
+    def call(*arguments):
+        return jaxkv.rotate_and_store(*arguments[:-1], norms=arguments[-1])
+
+    assert_bytes(at_offset(offset, call, *arguments), jax.jit(call)(*arguments))
 
 
 @pytest.mark.parametrize("spec", SPECS[::2], ids=str)

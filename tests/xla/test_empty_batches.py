@@ -54,6 +54,9 @@ WRITES = {
     "store_raw": lambda a, b, ids, n: jaxkv.store_raw(
         a, ids, *jaxkv.load_raw(b, ids, layer=n), layer=n
     ),
+    "rotate_and_store": lambda a, b, ids, n: jaxkv.rotate_and_store(
+        a, ids, (ROWS,) * 3, ROWS[:, 0, :8], ROWS[:, 0, :8], layer=n
+    ),
     "per-block store": lambda a, b, ids, n: jaxkv.convert(a, format=library_format("int8/block")),
     "convert": lambda a, b, ids, n: jaxkv.convert(a, format=F32),
     "new layout": lambda a, b, ids, n: jaxkv.convert(a, layout=jaxkv.layouts.HND),

@@ -73,7 +73,9 @@ def check_one_cache(rng, mode, spec, mesh=None):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("layout", "format"), list(zip(LAYOUTS, FORMATS * 2, strict=False)))
+@pytest.mark.parametrize(
+    ("layout", "format"), [*zip(LAYOUTS, FORMATS * 2, strict=False), ("HND", "NVFP4")]
+)
 def test_stores_loads_and_copies(rng, layout, format, mode):
     check_one_cache(rng, mode, BASE.but(layout=layout, format=format))
 
@@ -90,7 +92,7 @@ def test_a_mesh_of_one_gpu(rng, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("format", FORMATS[:4])
+@pytest.mark.parametrize("format", [*FORMATS[:4], "NVFP4"])
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_transfers_with_a_host_pool(rng, backend, format, mode):
     spec, slots = BASE.but(format=format), wild(rng, 9 * 16, 20)

@@ -23,10 +23,16 @@ def select(cache):
     return sparse.select(ROWS.repeat(8, -1)[None], ROWS[None, ..., 0], cache, [[1, 0]], [[5, 6]], 2)
 
 
+def rotate(cache):
+    angles, weight = ROWS[:, 0, :8], ROWS[0, 0]
+    return jaxkv.rotate_and_store(cache, [1, 0], (ROWS,) * 3, angles, angles, norms=(weight,) * 2)
+
+
 PROGRAMS = {
     "move": ("bf16", lambda cache: jaxkv.load(cache, [1, 0])),
     "quantize": ("int8/token", lambda cache: jaxkv.store(cache, [1, 0], ROWS, ROWS)),
     "rescale": ("int8/block", lambda cache: jaxkv.store(cache, [1, 0], ROWS, ROWS)),
+    "rotate": ("int8/token", rotate),
     "swap_in": ("bf16", swap_in),
     "top_k": ("bf16", lambda _: sparse.top_k(ROWS, 2)),
     "select": ("INDEX_FP8", select),

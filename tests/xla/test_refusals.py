@@ -69,6 +69,10 @@ def assert_refused(words, call):
     ("KV_FIRST value_dim", lambda: spec(layout=layouts.KV_FIRST, value_dim=8)),
     ("INTERLEAVED value_dim", lambda: spec(layout=layouts.INTERLEAVED, value_dim=0)),
     ("DSV4_584", lambda: spec(format=formats.DSV4_584)),
+    ("NVFP4 head_dim 16 24", lambda: spec(format=formats.NVFP4, head_dim=24)),
+    ("NVFP4 value_dim 16 8", lambda: spec(format=formats.NVFP4, value_dim=8)),
+    ("NVFP4 X_PACKED NHD", lambda: spec(format=formats.NVFP4, layout=layouts.X_PACKED)),
+    ("DSV41_288 latent", lambda: spec(format=formats.DSV41_288)),
     ("128 64", lambda: jaxkv.CacheSpec.latent(block_size=4, format=formats.INDEX_FP8, width=64)),
     ("width", lambda: jaxkv.CacheSpec.latent(block_size=4, format=jnp.bfloat16)),
     ("dtype float16", lambda: formats.Scaled(jnp.float16, "token")),
@@ -92,6 +96,12 @@ def test_specs(words, call):
     ("bfloat16 float32", lambda: jaxkv.wrap(spec(), KEYS, KEYS.astype(F32))),
     ("16 8", lambda: jaxkv.wrap(spec(), KEYS, KEYS[..., :8])),
     ("6 5", lambda: jaxkv.wrap(spec(), KEYS, KEYS[:5])),
+    ("NVFP4 scales=", lambda: wrap_fp4(None)),
+    (
+        "scales[0] float8_e4m3fn[6, 4, 3, 1] uint8",
+        lambda: wrap_fp4([np.zeros((6, 4, 3, 1), "u1")] * 2),
+    ),
+    ("two codes", lambda: wrap_fp4([np.zeros((6, 4, 3, 1), E4M3)] * 2, width=16)),
     ("192 191", lambda: jaxkv.wrap(spec(), *[KEYS.reshape(6, -1)[:, 1:]] * 2)),
     ("192 96", lambda: jaxkv.wrap(spec(), *[KEYS.reshape(6, -1)[:, :96]] * 2)),
     ("layouts.NHD reshape", lambda: jaxkv.wrap(spec(layout=layouts.HND), KEYS, KEYS)),
@@ -198,6 +208,11 @@ def test_slips_of_form(words, call):
 def wrap_codes(per, scales, shape=KEYS.shape):
     codes = np.zeros(shape, E4M3)
     return jaxkv.wrap(spec(format=formats.Scaled(E4M3, per)), codes, codes, scales=scales)
+
+
+def wrap_fp4(scales, width=8):
+    codes = np.zeros((6, 4, 3, width), np.uint8)
+    return jaxkv.wrap(spec(format=formats.NVFP4), codes, codes, scales=scales)
 
 
 def wrap_shape(shape, **changes):

@@ -113,7 +113,7 @@ void launch_for_width(const AttentionParams& a, Stream stream) {
 
 void attend_decode(const AttentionParams& a, Stream stream) {
   const uint32_t width = greatest(a.key.width, a.value.width);
-  visit<8, 16>(a.key.code, [&](auto code) {
+  visit<4, 16>(a.key.code, [&](auto code) {
     using T = decltype(code);
     width <= 64    ? launch_for_width<T, 64>(a, stream)
     : width <= 128 ? launch_for_width<T, 128>(a, stream)

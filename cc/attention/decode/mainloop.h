@@ -57,20 +57,24 @@ class Mainloop {
     for (uint32_t at = begin; at < segment_.end; at += stride) {
       typename Tile::Fragments fragments;
       typename Tile::Scores scores = {};
+      typename Tile::Scales scales;
       auto tokens = spread(at, next);
+      const auto value_groups = next.groups[1];
+      if constexpr (Tile::kNibbles) next.groups[0].template spread<false>(scales);
       next = locate(at + stride, block);
       block = look_up(at + 2 * stride);
       keys.template receive<false>(fragments);
       request(keys, a.key, next);
-      Tile::score(fragments, query, scores);
+      Tile::score(fragments, scales, query, scores);
       JAXKV_UNROLL
       for (int group = 0; group < Tile::kGroups; ++group) {
         softmax_[group].weigh(scores[group], sums_[group], tokens, segment_.sequence.window,
                               a.soft_cap);
       }
+      if constexpr (Tile::kNibbles) value_groups.template spread<true>(scales);
       values.template receive<true>(fragments);
       request(values, a.value, next);
-      Tile::accumulate(fragments, scores, sums_);
+      Tile::accumulate(fragments, scales, scores, sums_);
     }
     await_copies<0>();
   }
@@ -82,7 +86,8 @@ class Mainloop {
       float* partial = shared_.partials[8 * group + lane() % 4 * 2 + row];
       JAXKV_UNROLL
       for (int j = 0; j < 2 * Tile::kSteps; ++j) {
-        partial[Tile::sum_column(j / 2, j % 2 * 2)] = sums_[group][j / 2][j % 2 * 2 + row];
+        partial[Tile::sum_column(j / 2, j % 2 * 2)] =
+            sums_[group][j / 2][j % 2 * 2 + row] * Tile::kUnit;
       }
       float top = softmax_[group].tops[row], total = softmax_[group].total(row);
       if (lane() < 8) partial[Tile::kWidth + lane() / 4] = lane() < 4 ? top : total;
@@ -97,6 +102,7 @@ class Mainloop {
     uint32_t slot;
     uint32_t live;  // a bit for each token of the tile that exists
     float key_scale, value_scale;
+    GroupScales<Tile::kWidth> groups[2];  // of K and V
   };
 
   __device__ __forceinline__ uint32_t look_up(uint32_t at) const {
@@ -108,12 +114,16 @@ class Mainloop {
   __device__ __forceinline__ Token locate(uint32_t at, uint32_t block) const {
     bool live = block < a.num_blocks && segment_.sequence.end > 0;
     uint32_t slot = live ? block * a.block_size.value + (at + lane()) % a.block_size : 0;
-    auto scale = [&](const KvView& part) {
-      if (!Tile::kBytewise || part.scale == Scale::kNone || !live) return 1.f;
-      return __ldg(reinterpret_cast<const float*>(
-          part.scales.row(segment_.sequence.layer, slot, rows_.head)));
+    Token token{slot, __ballot_sync(kWholeWarp, live), 1, 1};
+    auto read_scales = [&](const KvView& part, float& scale, auto& groups) {
+      if (!live || (Tile::kBytewise && part.scale == Scale::kNone)) return;
+      const char* row = part.scales.row(segment_.sequence.layer, slot, rows_.head);
+      if (Tile::kBytewise) scale = __ldg(reinterpret_cast<const float*>(row));
+      if (Tile::kNibbles) groups.load(row, part.width);
     };
-    return {slot, __ballot_sync(kWholeWarp, live), scale(a.key), scale(a.value)};
+    read_scales(a.key, token.key_scale, token.groups[0]);
+    read_scales(a.value, token.value_scale, token.groups[1]);
+    return token;
   }
 
   __device__ __forceinline__ void request(Tile& tile, const KvView& part,
@@ -161,7 +171,8 @@ class Mainloop {
   __device__ __forceinline__ void prepare(int group, uint32_t (&query)[Tile::kSteps][2]) {
     const Sequence& s = segment_.sequence;
     bool ready = (a.type == Code::kF16) == std::is_same_v<Operand, F16>;
-    float factor = ready ? s.scale : s.scale * convert(query);
+    float factor = Tile::kUnit * (ready ? s.scale : s.scale * convert(query));
+    Tile::arrange(query);
     JAXKV_UNROLL
     for (int row = 0; row < 2; ++row) {
       uint32_t r = lane() % 4 * 2 + row;

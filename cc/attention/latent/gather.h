@@ -25,10 +25,11 @@ class Gather {
     uint32_t live;  // a bit for each of the warp's tokens that is read
   };
 
-  // 16 values of each panel, and a word of the row's scales. A bfloat16 panel takes the last two.
+  // 16 values of each panel, and a word of the row's scales, or for FP4 three. A bfloat16 panel
+  // takes the last two.
   struct Codes {
     Word16 words[C::kPanels + 1];
-    uint32_t scales;
+    uint32_t scales[3];
   };
 
   __device__ __forceinline__ Gather(const AttentionParams& a, const LatentRows& rows,
@@ -99,7 +100,10 @@ class Gather {
     constexpr uint32_t kBytes = 2 * T::kBits;
     const uint32_t run = lane_here() % 4;
     const auto* scales = reinterpret_cast<const uint32_t*>(t.scales);
-    to.scales = __ldg(scales + min(run, rows_.last_scale_word));
+    JAXKV_UNROLL
+    for (uint32_t i = 0; i < (T::kBits == 4 ? 3 : 1); ++i) {
+      to.scales[i] = __ldg(scales + min(run + 4 * i, rows_.last_scale_word));
+    }
     const char* codes = t.codes + run * kBytes;
     JAXKV_UNROLL
     for (uint32_t panel = 0; panel < C::kPanels; ++panel) {
@@ -125,11 +129,16 @@ class Gather {
     for (uint32_t panel = First; panel < End; ++panel) {
       if (!is_coded(panel)) break;
       const auto [word, permutation] = rows_.panel_scales[panel];
-      const uint32_t bits = __shfl_sync(kWholeWarp, from.scales, word, 4) >> run_shift;
-      const float scale = from_bits(__byte_perm(bits, 0, permutation) << rows_.scale_shift);
+      const uint32_t own =
+          T::kBits == 8 || word < 4 ? from.scales[0] : from.scales[greatest(panel / 4, 1u)];
+      const uint32_t bits =
+          __byte_perm(__shfl_sync(kWholeWarp, own, word, 4) >> run_shift, 0, permutation);
+      const bool is_e4m3 = T::kBits == 4 && a.key.scale == Scale::kE4M3;
+      const float scale = is_e4m3 ? E4M3::decode(bits).a : from_bits(bits << rows_.scale_shift);
       JAXKV_UNROLL
       for (uint32_t half = 0; half < 2; ++half) {
-        const Floats<8> x = decode<T>(from.words[panel].words + half * T::kBits / 4) * scale;
+        const Word16 halves = widen_eight<T>(from.words[panel].words + half * T::kBits / 4);
+        const Floats<8> x = bit_cast<Chunk<F16, 8>>(halves).decode() * scale;
         targets[half][panel * kPanelWords] = bit_cast<Word16>(Chunk<BF16, 8>::encode(x));
       }
     }
@@ -165,18 +174,6 @@ class Gather {
   }
 
  private:
-  template <class T>
-  __device__ __forceinline__ static Floats<8> decode(const uint32_t* codes) {
-    if constexpr (T::kBits == 4) {
-      return Chunk<T, 8>{{codes[0]}}.decode();
-    } else {
-      Chunk<F16, 8> halves;
-      widen<T, false>(codes[0], halves.words[0], halves.words[1]);
-      widen<T, false>(codes[1], halves.words[2], halves.words[3]);
-      return halves.decode();
-    }
-  }
-
   __device__ bool is_coded(uint32_t panel) const {
     return panel + 1 < C::kLeastPanels || panel < rows_.coded_panels;
   }

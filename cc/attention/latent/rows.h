@@ -13,9 +13,9 @@ struct LatentRows {
   uint32_t panels, coded_panels;
   uint32_t tail;       // the byte at which the 16-bit values start
   uint32_t last_byte;  // of a row of codes
-  // A row's scales fill up to four words. Each panel's are in one of them, from which a byte
-  // permutation takes them. For each run of 16 values, the word is first shifted by its byte of
-  // `run_shifts`.
+  // A row's scales fill up to four words, or with e4m3 scales one for each panel. Each panel's are
+  // in one of them, from which a byte permutation takes them. For each run of 16 values, the word
+  // is first shifted by its byte of `run_shifts`.
   uint32_t last_scale_word, run_shifts, scale_shift;
   struct {
     uint32_t word, permutation;
@@ -34,7 +34,8 @@ struct LatentRows {
     const bool scaled =
         !scale_bytes ||
         (count_bits(group) == 1 && ceil_div(coded, group) <= kv.scales.column.size &&
-         scale_words <= 4 && group >= 16 * scale_bytes && kv.scales.alignment() >= 4);
+         (kv.scale == Scale::kE4M3 ? bits == 4 && group == 16 : scale_words <= 4) &&
+         group >= 16 * scale_bytes && kv.scales.alignment() >= 4);
     const auto codes = Pages::of(a, kv.codes, 16);
     const auto scales = scale_bytes ? Pages::of(a, kv.scales, scale_bytes) : Pages{};
     if (!fits || !scaled || !codes || !scales || !kv.vectorizable || kv.codes.column.rank != 1 ||

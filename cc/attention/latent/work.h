@@ -5,6 +5,7 @@
 
 #include "attention/even_split.h"
 #include "attention/latent/rows.h"
+#include "gpu/cluster.h"
 
 namespace jaxkv {
 
@@ -19,6 +20,7 @@ struct LatentShape {
   static constexpr bool kQuantized = false;  // as far as the softmax knows
   static constexpr uint32_t kRows = Rows, kKeys = Keys;
   static constexpr uint32_t kLeastPanels = LeastPanels, kPanels = Panels;
+  static constexpr bool kPairs = false;           // whether the kernel can run `Sharing::kInPairs`
   static constexpr uint32_t kLoaders = Keys / 8;  // warps
 };
 
@@ -27,7 +29,8 @@ struct LatentShape {
 enum class Sharing {
   kScheduled,  // prompts, as schedule.h describes
   kEven,       // decodes, as even_split.h does
-  kInTurn,     // many lists of slots, each of them whole
+  kInTurn,     // lists of slots, each of them whole
+  kInPairs,    // lists of slots, each of them halved within a cluster of two
 };
 
 // In shared memory. One warp draws the items.
@@ -46,8 +49,9 @@ class LatentQueue {
       WorkQueue<C::kRows, C::kKeys>::next(a, last, work);
     } else {
       Segment segment;
-      const bool found =
-          sharing == Sharing::kEven ? next_even(a, !last, segment) : next_in_turn(a, last, segment);
+      const bool found = sharing == Sharing::kEven
+                             ? next_even(a, !last, segment)
+                             : next_list(a, sharing == Sharing::kInPairs, last, segment);
       __syncwarp();
       if (lane() == 0) found ? describe(a, segment, work) : void(work.rows = 0);
       // What follows waits for this kernel alone, so it must outlast the one before.
@@ -73,9 +77,12 @@ class LatentQueue {
     return found;
   }
 
-  __device__ static bool next_in_turn(const AttentionParams& a, const Work* last, Segment& s) {
-    const uint32_t b = last ? last->sequence.index + gridDim.y : blockIdx.y;
-    if (b < a.batch) s = {a.sequence(b), 0, a.capacity(), {}};
+  __device__ static bool next_list(const AttentionParams& a, bool halved, const Work* last,
+                                   Segment& s) {
+    const uint32_t b = last ? last->sequence.index + gridDim.y : blockIdx.y >> halved;
+    const uint32_t share = (((a.capacity() - 1) / C::kKeys >> halved) + 1) * C::kKeys;
+    const uint32_t begin = (blockIdx.y & halved) * share;
+    if (b < a.batch) s = {a.sequence(b), begin, begin + share, {}};
     return b < a.batch;
   }
 
@@ -120,6 +127,15 @@ class LatentQueue {
   EvenSplit<C::kKeys> even_;
 };
 
+// Lists that are whole or halved need no merge kernel, which is worth an eighth of the GPU.
+template <class C>
+Sharing share_decodes(const AttentionParams& a, uint32_t splits) {
+  auto fills = [&](uint32_t blocks) { return 8 * blocks >= 7 * ceil_div(blocks, splits) * splits; };
+  if (a.lengths) return Sharing::kEven;
+  if (C::kPairs && 2 * a.batch <= splits && fills(2 * a.batch)) return Sharing::kInPairs;
+  return fills(a.batch) ? Sharing::kInTurn : Sharing::kEven;
+}
+
 template <class C, class Kernel>
 void launch_latent(Kernel kernel, uint32_t threads, size_t shared_bytes, Stream stream,
                    AttentionParams a) {
@@ -137,12 +153,14 @@ void launch_latent(Kernel kernel, uint32_t threads, size_t shared_bytes, Stream 
                                          a.batch * ceil_div(a.capacity(), C::kKeys));
     const uint32_t splits =
         std::clamp(resident_blocks(kernel, threads, shared_bytes) / tiles, 1u, most);
-    const Sharing sharing = a.lengths || a.batch < 8 * splits ? Sharing::kEven : Sharing::kInTurn;
+    const Sharing sharing = share_decodes<C>(a, splits);
+    const bool pairs = sharing == Sharing::kInPairs;
     AttentionParams decodes = a;
     decodes.partials = a.decode_partials;
-    rows.read_once = sharing == Sharing::kEven;
-    launch_with(has_prompts && can_start_early(kernel), kernel,
-                {{tiles, splits}, threads, shared_bytes}, stream, decodes, rows, sharing);
+    rows.read_once = a.lengths || a.batch < 8 * splits;  // Many lists are a prompt's, and overlap.
+    launch_clusters({1, 1u + pairs}, has_prompts && can_start_early(kernel), kernel,
+                    {{tiles, pairs ? 2 * a.batch : splits}, threads, shared_bytes}, stream, decodes,
+                    rows, sharing);
     if (sharing == Sharing::kEven && splits > 1) launch_merge_splits(a, splits, stream);
   }
   if (has_prompts) launch_merge(a, stream);

@@ -2,7 +2,7 @@
 //
 // Each of four warps has a quarter of a tile's tokens, and each lane looks one of them up. A few
 // lanes then copy each row with `cp.async`, which takes any page size and reads no byte that is not
-// wanted. One-byte codes land in a staging area, from which widen.h takes them.
+// wanted. Codes land in a staging area, from which widen.h takes them.
 #pragma once
 
 #include "attention/pages.h"
@@ -73,19 +73,48 @@ class Loader {
                           2 * kv.width);
   }
 
-  // Starts copying one-byte rows.
+  // Starts copying rows of codes.
   template <bool IsValue>
   __device__ __forceinline__ void request(Staging<C>& staging, uint32_t slot) const {
-    constexpr uint32_t kWidth = C::template kWidthOf<IsValue>;
-    constexpr uint32_t kLanes =
-        kWidth % 128 == 0 ? 8 : 4;  // a cache line, if rows are made of those
+    a.has_nibbles() ? request_codes<IsValue, 4>(staging, slot)
+                    : request_codes<IsValue, 8>(staging, slot);
+  }
+
+  template <bool IsValue>
+  __device__ __forceinline__ void request_scales(Staging<C>& staging, uint32_t slot) const {
+    if (lane() >= kTokens || !(IsValue || a.key.computed)) return;
+    const uint32_t token = first_token() + lane();
+    if (a.key.scale == Scale::kNone) {
+      staging.scales[token] = 1;
+      return;
+    }
+    const Pages& pages = pages_.scales[IsValue];
+    const char* row = work_.scales[IsValue] + uint64_t{pages.row(a, slot)} * pages.unit;
+    if (!a.has_nibbles()) {
+      return copy_or_clear<4>(shared_address(staging.scales + token), row, slot != kNoSlot);
+    }
+    char* target = staging.codes + staging.group_scales(token);
+    const uint32_t count = slot == kNoSlot ? 0 : (IsValue ? a.value : a.key).width / 16;
+    JAXKV_NO_UNROLL
+    for (uint32_t i = 0; i < C::template kWidthOf<IsValue> / 16; i += pages_.scale_words ? 4 : 1) {
+      pages_.scale_words ? copy_or_clear<4>(shared_address(target + i), row + i, i < count)
+                         : void(target[i] = i < count ? row[i] : 0);
+    }
+  }
+
+ private:
+  template <bool IsValue, uint32_t Bits>
+  __device__ __forceinline__ void request_codes(Staging<C>& staging, uint32_t slot) const {
+    constexpr uint32_t kWidth = C::template kWidthOf<IsValue> * Bits / 8;  // bytes
+    // A cache line, if rows are made of those.
+    constexpr uint32_t kLanes = kWidth % 128 == 0 ? 8 : kWidth % 64 == 0 ? 4 : 2;
     const KvView& kv = IsValue ? a.value : a.key;
     const Pages& pages = IsValue ? pages_.value : pages_.key;
     const uint32_t lane = lane_here(), row = first_token() + lane / kLanes;
     const uint32_t first = shared_address(staging.codes) + row * kWidth + lane % kLanes * 16;
     auto each = [&](auto f) {
       each_word<kTokens, kWidth, kLanes>(
-          work_.codes[IsValue], pages.row(a, slot), pages.unit, kv.width,
+          work_.codes[IsValue], pages.row(a, slot), pages.unit, kv.width * Bits / 8,
           [&](int pass, int i, const char* source, int32_t left) {
             f(first + pass * (kWarp / kLanes) * kWidth + i * 16 * kLanes, source, left);
           });
@@ -100,25 +129,13 @@ class Loader {
     }
   }
 
-  template <bool IsValue>
-  __device__ __forceinline__ void request_scales(Staging<C>& staging, uint32_t slot) const {
-    if (lane() >= kTokens || (!IsValue && a.one_key_scale())) return;
-    float& scale = staging.scales[first_token() + lane()];
-    if (a.key.scale == Scale::kNone) {
-      scale = 1;
-      return;
-    }
-    const uint64_t offset = uint64_t{pages_.scales.row(a, slot)} * pages_.scales.unit;
-    copy_or_clear<4>(shared_address(&scale), work_.scales[IsValue] + offset, slot != kNoSlot);
-  }
-
- private:
   // Lane i's `own` row is that many units from `start`, or absent if it is `kNoSlot`. Calls
   // `f(pass, i, address, left)` for this lane's i-th word in each pass over the warp's rows. `left`
   // counts the row's bytes from there on, and is not positive if there are none.
   template <uint32_t Rows, uint32_t MostBytes, uint32_t Lanes, class F>
   __device__ __forceinline__ static void each_word(const char* start, uint32_t own, uint32_t unit,
                                                    int32_t bytes, F f) {
+    static_assert(Rows * Lanes % kWarp == 0);
     const int32_t lane = lane_here(), skipped = lane % Lanes * 16;
     JAXKV_UNROLL
     for (uint32_t pass = 0; pass < Rows * Lanes / kWarp; ++pass) {

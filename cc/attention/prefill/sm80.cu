@@ -109,7 +109,7 @@ class Mainloop {
   __device__ __forceinline__ void receive() {
     await_copies<0>();
     if constexpr (C::kQuantized) {
-      visit<8, 8>(a.key.code, [&](auto code) {
+      visit<4, 8>(a.key.code, [&](auto code) {
         widen_tile<decltype(code), IsValue>(shared_.staging, threadIdx.x / kWarp,
                                             either<IsValue>(shared_.keys, shared_.values),
                                             shared_.info);

@@ -1,4 +1,4 @@
-// Turns staged one-byte codes into a tile for the tensor cores. Each of four warps takes a quarter.
+// Turns staged codes into a tile for the tensor cores. Each of four warps takes a quarter.
 #pragma once
 
 #include "attention/prefill/tile.h"
@@ -6,19 +6,18 @@
 namespace jaxkv {
 
 template <class T, bool IsValue>
-__device__ __forceinline__ Word16 widen_eight(Word8 codes, float scale) {
-  Word16 x;
-  widen<T, false>(codes.words[0], x.words[0], x.words[1]);
-  widen<T, false>(codes.words[1], x.words[2], x.words[3]);
+__device__ __forceinline__ Word16 operands_of(const uint32_t* codes, float scale) {
+  Word16 x = widen_eight<T>(codes);
   JAXKV_UNROLL
-  for (int i = 0; IsValue && i < 4; ++i) {
-    const Two two = F16::decode(x.words[i]);
-    x.words[i] = BF16::encode(two.a * scale, two.b * scale);
+  for (uint32_t& pair : x.words) {
+    const Two two = F16::decode(pair);
+    if (IsValue) pair = BF16::encode(two.a * scale, two.b * scale);
+    if (!IsValue && T::kBits == 4) pair = fma_halves(pair, F16::encode(scale, scale), 0);
   }
   return x;
 }
 
-// V is scaled here. K's scales, and which keys are live, go to `info`.
+// V and FP4 are scaled here. K's other scales, and which keys are live, go to `info`.
 template <class T, bool IsValue, class C, uint32_t Width>
 __device__ __forceinline__ void widen_tile(const Staging<C>& staging, uint32_t warp,
                                            Swizzled<C::kKeys, Width>& tile, KeyInfo<C>& info) {
@@ -29,7 +28,8 @@ __device__ __forceinline__ void widen_tile(const Staging<C>& staging, uint32_t w
 
   // Shared memory is slow to answer beside the tensor cores, so each batch is read a batch ahead.
   struct Batch {
-    Word8 codes[kRows * kWords];
+    Chunk<T, 8> codes[kRows * kWords];
+    uint32_t group_scales[kRows * kWords];
     Floats<kRows> scales;
   };
   auto load = [&](uint32_t row) {
@@ -37,7 +37,11 @@ __device__ __forceinline__ void widen_tile(const Staging<C>& staging, uint32_t w
     JAXKV_UNROLL
     for (uint32_t i = 0; i < kRows * kWords; ++i) {
       const uint32_t column = 8 * (word + i % kWords * kLanes);
-      batch.codes[i] = read<Word8>(staging.codes + (row + i / kWords) * Width + column);
+      const uint32_t token = row + i / kWords;
+      batch.codes[i] = Chunk<T, 8>::load(staging.codes + (token * Width + column) * T::kBits / 8);
+      if (T::kBits == 4)
+        batch.group_scales[i] =
+            read<uint8_t>(staging.codes + staging.group_scales(token) + column / 16);
     }
     const auto* scales = reinterpret_cast<const char*>(staging.scales + row);
     batch.scales = IsValue ? Chunk<F32, kRows>::load(scales).decode() : Floats<kRows>{};
@@ -53,8 +57,10 @@ __device__ __forceinline__ void widen_tile(const Staging<C>& staging, uint32_t w
     if (done + 8 < kTokens) next = load(first + done + 8);
     JAXKV_UNROLL
     for (uint32_t i = 0; i < kRows * kWords; ++i) {
+      const float scale =
+          T::kBits == 4 ? E4M3::decode(batch.group_scales[i]).a : batch.scales.at[i / kWords];
       tile.at(first + done + i / kWords, word + i % kWords * kLanes) =
-          widen_eight<T, IsValue>(batch.codes[i], batch.scales.at[i / kWords]);
+          operands_of<T, IsValue>(batch.codes[i].words, scale);
     }
   }
   if (IsValue) return;

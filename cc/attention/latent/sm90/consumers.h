@@ -13,14 +13,19 @@ class Consumer {
   __device__ Consumer(const AttentionParams& a, SharedStorage<C>& shared) : a(a), shared_(shared) {}
 
   template <bool IsScorer>
-  __device__ __forceinline__ void run() {
+  __device__ __forceinline__ void run(Sharing sharing) {
     for (uint32_t item = 0;; ++item) {
       shared_.query_ring.await({item % 2});
       const Work& work = shared_.work[item % 4];
       if (uniform(work.rows) == 0) return;
       JAXKV_UNROLL
       for (float& sum : sums_) sum = 0;
-      IsScorer ? score_item(work) : sum_item(work);
+      LatentSoftmax<C> softmax(work);
+      IsScorer ? score_item(work, softmax) : sum_item(work, softmax);
+      const uint32_t column = IsScorer ? 0 : kHalf * kPanel;
+      if (sharing == Sharing::kInPairs) return add_up_in_pair(work, column, softmax.sums);
+      Epilogue<kRows, kHalf * kPanel / 2>(a, work, 16 * warp(), column, sums_)
+          .write(softmax.sums, [] { sync_apart(kRowsBarrier + warp(), 2 * kWarp); });
     }
   }
 
@@ -33,11 +38,10 @@ class Consumer {
   __device__ static uint32_t warp() { return threadIdx.x / kWarp % 4; }
   __device__ static uint32_t row(int r) { return 16 * warp() + lane() / 4 + 8 * r; }
 
-  __device__ __forceinline__ void score_item(const Work& work) {
+  __device__ __forceinline__ void score_item(const Work& work, LatentSoftmax<C>& softmax) {
     if (alignment(a.query) < 16) fence_for_wgmma();
     Extra extra;
     read_extra(work, extra);
-    LatentSoftmax<C> softmax(work);
     JAXKV_NO_UNROLL
     for (uint32_t step = 0, steps = uniform(work.steps); step < steps; ++step, at_.advance()) {
       const uint32_t stage = uniform(at_.stage());
@@ -57,12 +61,10 @@ class Consumer {
       await_products<0>(sums_);
       shared_.left_ring.release(at_);
     }
-    write(work, 0, softmax.sums);
   }
 
-  __device__ __forceinline__ void sum_item(const Work& work) {
+  __device__ __forceinline__ void sum_item(const Work& work, LatentSoftmax<C>& softmax) {
     shared_.query_ring.release({});
-    LatentSoftmax<C> softmax(work);
     JAXKV_NO_UNROLL
     for (uint32_t step = 0, steps = uniform(work.steps); step < steps; ++step, at_.advance()) {
       const uint32_t stage = uniform(at_.stage());
@@ -80,7 +82,6 @@ class Consumer {
       await_products<0>(sums_);
       shared_.right_ring.release(at_);
     }
-    write(work, kHalf, softmax.sums);
   }
 
   __device__ uint32_t address(uint32_t stage, uint32_t panel) const {
@@ -171,10 +172,14 @@ class Consumer {
     close_products();
   }
 
-  __device__ __forceinline__ void write(const Work& work, uint32_t panel,
-                                        const SoftmaxSum (&shares)[2]) {
-    Epilogue<kRows, kHalf * kPanel / 2>(a, work, 16 * warp(), panel * kPanel, sums_)
-        .write(shares, [] { sync_apart(kRowsBarrier + warp(), 2 * kWarp); });
+  __device__ __forceinline__ void add_up_in_pair(const Work& work, uint32_t column,
+                                                 const SoftmaxSum (&shares)[2]) {
+    sync_apart(kResultsBarrier, 2 * kWarpgroup);
+    JAXKV_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      if (16 * warp() < work.rows) shared_.results.store(row(r), r, column, shares[r], sums_);
+    }
+    shared_.results.finish(a, work, threadIdx.x / kWarp % 8, 8);
   }
 
   const AttentionParams& a;

@@ -25,10 +25,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     Producer<C>(a, rows, shared).run(sharing);
   } else if (warpgroup == kProducers) {
     take_registers<C::kScorerRegisters>();
-    Consumer<C>(a, shared).template run<true>();
+    Consumer<C>(a, shared).template run<true>(sharing);
   } else {
     take_registers<C::kSummerRegisters>();
-    Consumer<C>(a, shared).template run<false>();
+    Consumer<C>(a, shared).template run<false>(sharing);
   }
 }
 

@@ -2,7 +2,7 @@
 //
 // A thread block fills a multiprocessor. One warpgroup loads (producer.h) and two compute
 // (consumer.h), on tiles of 128 rows by 128 keys, or by 64 for the widest heads. For heads of 128,
-// its 227 KiB of shared memory hold the query and three stages of K and V. One-byte codes wait in
+// its 227 KiB of shared memory hold the query and three stages of K and V. Codes wait in
 // the third stage's room, until a fourth warpgroup turns them into 16-bit values (widener.h).
 #include "attention/kernels.h"
 #include "attention/prefill/sm90/consumer.h"
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(C::kWarpgroups* kWarpgroup, 1)
     Consumer<C>(a, shared, warpgroup - (C::kWarpgroups - kConsumers)).run();
   } else if constexpr (C::kQuantized) {
     give_up_registers<C::kWidenerRegisters>();
-    visit<8, 8>(a.key.code, [&](auto code) { widen_until_done<decltype(code)>(shared); });
+    visit<4, 8>(a.key.code, [&](auto code) { widen_until_done<decltype(code)>(shared); });
   }
 }
 

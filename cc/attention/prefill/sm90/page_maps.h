@@ -13,19 +13,20 @@ struct PageMaps {
   TensorMap key, value;
   bool usable = false;
 
-  // One-byte rows arrive whole, and others in swizzled panels.
+  // Rows of codes arrive whole, and others in swizzled panels.
   template <class C>
   static PageMaps of(const AttentionParams& a, const KvPages& pages) {
     PageMaps maps;
     if (a.block_size.value % kRows || !pages.key.aligned || !pages.value.aligned) return maps;
     auto map = [&](const KvView& kv, const Pages& p, uint32_t width) {
       const View& v = kv.codes;
-      const Axis axes{{kv.width, C::kQuantized ? 1 : 2},
+      const Axis axes{{kv.width >> a.has_nibbles(), C::kQuantized ? 1 : 2},
                       {a.block_size.value, int64_t{p.token_step} * p.unit},
                       {a.num_blocks, int64_t{p.block_step} * p.unit},
                       {v.heads, v.head_stride},
                       {v.layers, v.layer_stride}};
-      return tensor_map(v.data, axes, C::kQuantized ? width : 64, kRows, !C::kQuantized);
+      return tensor_map(v.data, axes, C::kQuantized ? width >> a.has_nibbles() : 64, kRows,
+                        !C::kQuantized);
     };
     maps.key = map(a.key, pages.key, C::kKeyWidth);
     maps.value = map(a.value, pages.value, C::kValueWidth);

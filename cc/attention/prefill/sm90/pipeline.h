@@ -20,7 +20,7 @@ struct Sm90 : Shape {
   static constexpr uint32_t kStages = kWidth == 64                          ? 4
                                       : kWidth == 128 && !Shape::kQuantized ? 3
                                                                             : 2;
-  // Tiles of one-byte codes, of K and V in turn, that are on their way before those.
+  // Tiles of codes, of K and V in turn, that are on their way before those.
   static constexpr uint32_t kStaged = kWidth <= 192 ? 3 : 2;
   // This saves a third of the shared-memory traffic of the product with K.
   static constexpr bool kQueryInRegisters = kWidth <= (Shape::kQuantized ? 64 : 128);

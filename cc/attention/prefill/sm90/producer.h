@@ -149,7 +149,8 @@ class Producer {
   __device__ __forceinline__ void request_boxes(const Loader<C>& loader, const Tokens& t,
                                                 Tile& tile, Barrier& barrier) const {
     constexpr uint32_t kWidth = C::template kWidthOf<IsValue>;
-    barrier.include_bytes(kTokens * kWidth * (C::kQuantized ? 1 : 2));
+    const uint32_t row_bytes = C::kQuantized ? kWidth >> a.has_nibbles() : 2 * kWidth;
+    barrier.include_bytes(kTokens * row_bytes);
     JAXKV_UNROLL
     for (uint32_t box = 0; box < kBoxes; ++box) {
       const uint32_t row = loader.first_token() + box * PageMaps::kRows;
@@ -158,7 +159,7 @@ class Producer {
                  {column, t.offsets[box], t.blocks[box], t.head, t.layer});
       };
       if constexpr (C::kQuantized) {
-        copy(tile.codes + row * kWidth, 0);
+        copy(tile.codes + row * row_bytes, 0);
       } else {
         JAXKV_UNROLL
         for (uint32_t i = 0; i < kWidth / 64; ++i) {

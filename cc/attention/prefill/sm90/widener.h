@@ -1,4 +1,4 @@
-// The warpgroup that stands between the producer and the consumers if the cache has one-byte codes.
+// The warpgroup that stands between the producer and the consumers if the cache has codes.
 #pragma once
 
 #include "attention/prefill/sm90/pipeline.h"

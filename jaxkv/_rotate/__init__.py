@@ -1,0 +1,1 @@
+"""QK norm and RoPE, in one pass with the store."""
