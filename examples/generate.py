@@ -13,8 +13,8 @@ from pathlib import Path
 import jax
 from serving.checkpoint import add_model_arguments, model_from_arguments
 from serving.engine import Engine
-from serving.files import ModelError
 from serving.kv_formats import KV_FORMATS, static_scales
+from serving.options import default_dtype, encode_prompts, positive
 from serving.scheduler import Limits
 
 BLOCK_SIZE = 16
@@ -27,12 +27,6 @@ PROMPTS = [
     "Give me three tips for learning Python.",
     "Write a Python function that reverses a string.",
 ]
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive number, got {text}")
-    return int(text)
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -89,21 +83,16 @@ def run(engine: Engine) -> float:
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     texts = args.prompt or PROMPTS
-    dtype = args.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
+    dtype = args.dtype or default_dtype()
     format_name = args.kv_format or dtype
     format = KV_FORMATS[format_name]
 
     progress(f"Loading {'random weights' if args.random_weights else args.model} in {dtype}")
     model, tokenizer = model_from_arguments(args, KV_FORMATS[dtype])
-    try:
-        prompts = [tokenizer.encode_chat(text) for text in texts]
-    except ModelError as error:
-        raise SystemExit(f"error: {error}") from error
-    if not all(prompts):
-        raise SystemExit("error: --prompt is empty; give the model some text to continue")
+    prompts = encode_prompts(tokenizer, texts)
 
     width = math.ceil((max(map(len, prompts)) + args.max_tokens) / BLOCK_SIZE)
-    limits = Limits(args.blocks or 2 * width, table_width=width, block_size=BLOCK_SIZE)
+    limits = Limits(args.blocks or 2 * width, width, BLOCK_SIZE, num_host_blocks=4 * width)
     sample = [token for prompt in prompts for token in prompt][:CALIBRATION_TOKENS]
     scales, device = static_scales(model, format, sample), jax.devices()[0].device_kind
     try:

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from serving.checkpoint import add_model_arguments, model_from_arguments
-from serving.files import ModelError
 from serving.llama import Llama
+from serving.options import default_dtype, encode_prompts, positive
 
 import jaxkv
 from jaxkv import pages
@@ -122,29 +122,20 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add_model_arguments(parser)
     parser.add_argument("--prompt", action="append", help="repeat it for several prompts")
     parser.add_argument(
-        "--group", type=int, default=4, help="answers to each prompt (default: %(default)s)"
+        "--group", type=positive, default=4, help="answers to each prompt (default: %(default)s)"
     )
     parser.add_argument(
-        "--max-tokens", type=int, default=24, help="in each answer (default: %(default)s)"
+        "--max-tokens", type=positive, default=24, help="in each answer (default: %(default)s)"
     )
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    args = parser.parse_args(argv)
-    if min(args.group, args.max_tokens) < 1:
-        parser.error("--group and --max-tokens must be positive")
-    return args
+    return parser.parse_args(argv)
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     texts, group, max_tokens = args.prompt or PROMPTS, args.group, args.max_tokens
-    dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-    model, tokenizer = model_from_arguments(args, dtype)
-    try:
-        prompts = [tokenizer.encode_chat(text) for text in texts]
-    except ModelError as error:
-        raise SystemExit(f"error: {error}") from error
-    if not all(prompts):
-        raise SystemExit("error: --prompt is empty; give the model some text to continue")
+    model, tokenizer = model_from_arguments(args, jnp.dtype(default_dtype()))
+    prompts = encode_prompts(tokenizer, texts)
 
     cache = jaxkv.allocate(model.cache_spec(BLOCK_SIZE), blocks_needed(prompts, group, max_tokens))
     key = jax.random.key(args.seed)

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, limits: Limits, num_tokens: int) -> "Batch":
-        rows, size, most = limits.batch_size, limits.block_size, limits.max_new_blocks
+        rows, most = limits.batch_size, limits.max_new_blocks
         tokens, starts, lengths = (np.zeros(n, np.int32) for n in (num_tokens, rows + 1, rows))
         tables, zero = np.full((rows, limits.table_width), -1, np.int32), []
         for row, (sequence, positions, table) in enumerate(plan.rows):
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
             starts[row + 1 :] = end
             lengths[row] = positions.stop
             tables[row, : len(table)] = table
-            zero += [table[p // size] for p in positions if p % size == 0]
+            zero += table[limits.blocks_for(positions.start) : limits.blocks_for(positions.stop)]
         moves = (np.stack([_padded(x, most) for x in xs]) for xs in (plan.offload, plan.restore))
         return cls(tokens, starts, lengths, tables, _padded(zero, most), *moves)
 
@@ -46,19 +46,27 @@ def _padded(blocks: list[int], width: int) -> np.ndarray:
 
 def advance(cache: jaxkv.Cache, model: Llama, batch: Batch) -> tuple[jaxkv.Cache, jax.Array]:
     """Runs the model on a batch and picks each row's next token greedily."""
-    # A per-block scale only grows, so a recycled block must forget its last owner's.
-    cache = jaxkv.zero_blocks(cache, batch.zero)
+    if getattr(cache.spec.format, "per", None) == "block":
+        # Such a scale only grows, so a recycled block must forget its last owner's.
+        cache = jaxkv.zero_blocks(cache, batch.zero)
     cache, hidden = model.forward_ragged(
         cache, batch.tokens, batch.tables, batch.lengths, batch.starts
     )
     return cache, model.logits(hidden[batch.starts[1:] - 1]).argmax(axis=-1)
 
 
-@functools.partial(jax.jit, donate_argnums=(0, 1))
+# By default, XLA copies each layer's weights out of their stack before it multiplies by them.
+NO_WEIGHT_COPIES = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
+
+
+@functools.partial(jax.jit, donate_argnums=(0, 1), compiler_options=NO_WEIGHT_COPIES)
 def step(
-    cache: jaxkv.Cache, host: jaxkv.Cache, model: Llama, batch: Batch
-) -> tuple[jaxkv.Cache, jaxkv.Cache, jax.Array]:
+    cache: jaxkv.Cache, host: jaxkv.Cache | None, model: Llama, batch: Batch
+) -> tuple[jaxkv.Cache, jaxkv.Cache | None, jax.Array]:
     """Blocks cross the host link while the model runs."""
+    if host is None:
+        cache, tokens = advance(cache, model, batch)
+        return cache, None, tokens
     moves: Any = {"offload": tuple(batch.offload), "restore": tuple(batch.restore)}
     return jaxkv.with_transfers(advance, cache, host, model, batch, **moves)
 
@@ -76,29 +84,31 @@ class Engine:
         format: Any = None,
         scales: Any = None,
         folder: Path | None = None,
+        reuse: bool = True,
     ) -> None:
         self.model, self.limits = model, limits
-        self.scheduler = Scheduler(limits, model.config.stop_tokens)
+        self.scheduler = Scheduler(limits, model.config.stop_tokens, reuse)
         spec = model.cache_spec(limits.block_size, format)
         cache = jaxkv.allocate(spec, limits.num_blocks, scales=scales)
         # A step with the host pool commits its results to a device. Were the first cache not
         # committed as well, the step would compile again.
         self.cache = jax.device_put(cache, jax.local_devices()[0])
-        self.host = jaxkv.allocate_like(self.cache, limits.num_host_blocks, memory="pinned_host")
+        self.host = None
+        if count := limits.num_host_blocks:
+            self.host = jaxkv.allocate_like(self.cache, count, memory="pinned_host")
         self.saved = SavedPrompts(folder, model, spec, scales) if folder else None
 
     def add(self, prompt: list[int], max_tokens: int) -> Sequence:
         return self.scheduler.add(prompt, max_tokens, self.saved.match(prompt) if self.saved else 0)
 
     def warm_up(self) -> None:
-        """Compiles the step for both its sizes, by running it on nothing but padding."""
-        for num_tokens in self.limits.step_sizes:
+        """Compiles the step for each of its sizes, by running it on nothing but padding."""
+        for num_tokens in (self.limits.batch_size, *self.limits.mixed_sizes):
             self._run(Plan(), num_tokens)
 
     def step(self) -> Plan:
         plan = self.scheduler.plan()
-        needed = sum(len(row.positions) for row in plan.rows)
-        tokens = self._run(plan, next(size for size in self.limits.step_sizes if size >= needed))
+        tokens = self._run(plan, self.limits.step_size([len(row.positions) for row in plan.rows]))
         if self.saved:
             self.cache = self.saved.load(self.cache, plan.loads)
             self.saved.save(self.cache, plan.rows)

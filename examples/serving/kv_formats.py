@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
-from jaxkv.formats import Scaled
+from jaxkv.formats import NVFP4, Scaled
 from serving.llama import Llama
 
 _CODES = {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2, "int8": jnp.int8}
@@ -21,6 +21,7 @@ KV_FORMATS: dict[str, Any] = {
         for code, dtype in _CODES.items()
         for per in ("tensor", "head", "token", "block")
     },
+    "nvfp4": NVFP4,
 }
 
 

@@ -1,7 +1,6 @@
 """A Llama-style transformer whose attention goes through a paged cache."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import jaxkv
+
+Attention = Callable[..., tuple[jaxkv.Cache, jax.Array]]
+"""Takes the cache, a layer, its `(q, k, v)`, `cos` and `sin`. Rotates, stores and attends."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,17 +60,12 @@ class Llama:
     ) -> tuple[jaxkv.Cache, jax.Array]:
         """Appends `tokens` `[B, T]` to the cache and returns their hidden states.
 
-        `positions` `[B, T]` is padded on the left with -1. Padding gets slot -1, which `store`
-        skips, so one compiled program serves every batch. `tables` `[B, M]` holds block ids.
+        `positions` `[B, T]` is padded on the left with -1. Padding gets slot -1, which is
+        skipped, so one compiled program serves every batch. `tables` `[B, M]` holds block ids.
         """
         slots = jaxkv.slots_for(tables, positions, cache.spec.block_size)
-        attend = functools.partial(
-            jaxkv.attend,
-            block_tables=tables,
-            lengths=positions[:, -1] + 1,
-            batch_invariant=batch_invariant,
-        )
-        return self._run_layers(cache, tokens, positions, slots, attend)
+        attention = _paged(slots, tables, positions[:, -1] + 1, batch_invariant=batch_invariant)
+        return self.run_layers(cache, tokens, positions, attention)
 
     def forward_ragged(
         self,
@@ -84,20 +81,14 @@ class Llama:
         """
         size = cache.spec.block_size
         _, positions, slots = jaxkv.ragged_tokens(tables, lengths, starts, size, len(tokens))
-        attend = functools.partial(
-            jaxkv.attend, block_tables=tables, lengths=lengths, query_starts=starts
-        )
-        return self._run_layers(cache, tokens, positions, slots, attend)
+        attention = _paged(slots, tables, lengths, query_starts=starts)
+        return self.run_layers(cache, tokens, positions, attention)
 
-    def _run_layers(
-        self,
-        cache: jaxkv.Cache,
-        tokens: jax.Array,
-        positions: jax.Array,
-        slots: jax.Array,
-        attend: Callable[..., jax.Array],
+    def run_layers(
+        self, cache: jaxkv.Cache, tokens: jax.Array, positions: jax.Array, attention: Attention
     ) -> tuple[jaxkv.Cache, jax.Array]:
-        angles = positions[..., None, None] * self.frequencies
+        angles = positions[..., None] * self.frequencies
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
         heads = (*tokens.shape, -1, self.config.head_dim)
 
         def run_layer(
@@ -105,9 +96,8 @@ class Llama:
         ) -> tuple[tuple[jaxkv.Cache, jax.Array], None]:
             (cache, x), (layer, w) = carry, inputs
             h = self._normalize(x, w["attention_norm"])
-            q, k, v = ((h @ w[name].T).reshape(heads) for name in "qkv")
-            cache = jaxkv.store(cache, slots, _rotate(k, angles), v, layer=layer)
-            h = attend(_rotate(q, angles), cache, layer=layer)
+            qkv = tuple((h @ w[name].T).reshape(heads) for name in "qkv")
+            cache, h = attention(cache, layer, qkv, cos, sin)
             x += h.reshape(*tokens.shape, -1) @ w["o"].T
             h = self._normalize(x, w["mlp_norm"])
             x += (jax.nn.silu(h @ w["gate"].T) * (h @ w["up"].T)) @ w["down"].T
@@ -128,10 +118,14 @@ class Llama:
         return (x * jax.lax.rsqrt(mean_square + self.config.norm_eps)).astype(x.dtype) * gain
 
 
-def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    a, b = jnp.split(x, 2, axis=-1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+def _paged(slots: jax.Array, tables: jax.Array, lengths: jax.Array, **options: Any) -> Attention:
+    def attention(
+        cache: jaxkv.Cache, layer: jax.Array, qkv: Any, cos: jax.Array, sin: jax.Array
+    ) -> tuple[jaxkv.Cache, jax.Array]:
+        cache, q = jaxkv.rotate_and_store(cache, slots, qkv, cos, sin, layer=layer)
+        return cache, jaxkv.attend(q, cache, tables, lengths, layer=layer, **options)
+
+    return attention
 
 
 def rotary_frequencies(head_dim: int, theta: float) -> np.ndarray:

@@ -16,16 +16,20 @@ class Limits:
     table_width: int  # blocks of the longest sequence
     block_size: int = 16
     batch_size: int = 4  # sequences in a step
-    chunk_size: int = 32  # tokens of a prompt in a step
+    mixed_sizes: tuple[int, ...] = (36,)  # tokens in a step that has a chunk of a prompt
+    num_host_blocks: int = 0
 
-    @property
-    def step_sizes(self) -> tuple[int, int]:
-        """Tokens in a step of decodes alone, and in one with a chunk too."""
-        return self.batch_size, self.batch_size - 1 + self.chunk_size
+    def __post_init__(self) -> None:
+        if min(self.mixed_sizes, default=0) <= self.batch_size:
+            raise ValueError(
+                f"mixed_sizes must all exceed batch_size {self.batch_size}, got {self.mixed_sizes}"
+            )
 
-    @property
-    def num_host_blocks(self) -> int:
-        return self.batch_size * self.table_width
+    def step_size(self, counts: list[int]) -> int:
+        """What rows with these numbers of new tokens are padded to."""
+        if max(counts, default=0) <= 1:
+            return self.batch_size
+        return min(size for size in self.mixed_sizes if size >= sum(counts))
 
     @property
     def max_new_blocks(self) -> int:
@@ -78,8 +82,10 @@ class Stats:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, stop_tokens: tuple[int, ...]) -> None:
-        self.limits, self.stop_tokens = limits, stop_tokens
+    """Without `reuse`, nothing is committed to the pool, so every prompt is computed in full."""
+
+    def __init__(self, limits: Limits, stop_tokens: tuple[int, ...], reuse: bool = True) -> None:
+        self.limits, self.stop_tokens, self.reuse = limits, stop_tokens, reuse
         self.pool = BlockPool(
             limits.num_blocks, limits.block_size, num_host_blocks=limits.num_host_blocks
         )
@@ -114,13 +120,14 @@ class Scheduler:
             self.waiting.appendleft(self.running.pop())
             self.pool.release(self.waiting[0])
         offload, restore = self.pool.take_moves()
-        plan = Plan(offload=offload, restore=restore)
+        plan, restoring = Plan(offload=offload, restore=restore), set(restore[1])
+        chunk_size = max(self.limits.mixed_sizes) - (len(self.running) - 1)
         for sequence in self.running:
             start, table = sequence.num_cached, self.pool.table(sequence)
             if start < sequence.num_saved:
                 plan.loads.append(Row(sequence, range(start, sequence.num_saved), table))
-            elif set(restore[1]).isdisjoint(table):  # A restore lands only after the step.
-                stop = min(start + self.limits.chunk_size, len(sequence.tokens))
+            elif not restoring or restoring.isdisjoint(table):  # A restore lands after the step.
+                stop = min(start + chunk_size, len(sequence.tokens))
                 plan.rows.append(Row(sequence, range(start, stop), table))
         return plan
 
@@ -131,9 +138,10 @@ class Scheduler:
         self.stats.loaded += sum(self.limits.blocks_for(len(x.positions)) for x in plan.loads)
         for sequence, positions, _ in plan.rows + plan.loads:
             sequence.num_cached = positions.stop
-            self.pool.commit(sequence, sequence.tokens[: positions.stop])
+            if self.reuse:
+                self.pool.commit(sequence, sequence.tokens[: positions.stop])
         for (sequence, positions, _), token in zip(plan.rows, next_tokens, strict=True):
-            if not sequence.completion:
+            if len(sequence.tokens) == sequence.prompt_length:
                 self.stats.prefilled += len(positions)
             if sequence.num_cached < len(sequence.tokens):
                 continue  # more of the prompt is to come

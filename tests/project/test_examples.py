@@ -71,10 +71,10 @@ def compilations(caplog):
 def test_engine_equals_a_dense_pass_and_compiles_two_sizes(weights, request, caplog):
     if weights == "real":
         model, tokenizer = checkpoint.load(request.getfixturevalue("real_model"), np.float32)
-        texts, max_tokens, limits = generate.PROMPTS[:4], 12, Limits(21, 14, 4, batch_size=3)
+        texts, max_tokens, limits = generate.PROMPTS[:4], 12, Limits(21, 14, 4, 3, (34,), 42)
     else:
         model, tokenizer = random_llama(np.float32), ByteTokenizer()
-        texts, max_tokens, limits = generate.PROMPTS, 48, Limits(16, 8)
+        texts, max_tokens, limits = generate.PROMPTS, 48, Limits(16, 8, num_host_blocks=32)
     engine.step.clear_cache()
     server = engine.Engine(model, limits)
     with jax.log_compiles():
@@ -83,18 +83,31 @@ def test_engine_equals_a_dense_pass_and_compiles_two_sizes(weights, request, cap
     sizes = [[len(row.positions) for row in plan.rows] for plan in plans if plan.rows]
     assert any(min(counts) == 1 < max(counts) for counts in sizes)
     stats = server.scheduler.stats
-    assert stats.reused and stats.offloaded
-    if weights == "random":
-        assert any(plan.rows and plan.offload[0] and plan.restore[0] for plan in plans)
+    assert stats.reused and stats.offloaded and stats.restored
+    assert any(plan.rows and plan.offload[0] and plan.restore[0] for plan in plans)
     assert_dense_tokens(model, sequences)
     if weights == "real":
         assert tokenizer.decode(sequences[3].completion) == "The capital of France is Paris."
 
 
+def test_each_size_compiles_once_and_no_block_is_reused_unless_asked(caplog):
+    model, limits = random_llama(np.float32), Limits(16, 8, mixed_sizes=(8, 36))
+    server = engine.Engine(model, limits, reuse=False)
+    engine.step.clear_cache()
+    with jax.log_compiles():
+        server.warm_up()
+        sequences, _ = serve(server, [list(range(39))] * 2, 3)
+    assert compilations(caplog)["step"] == 3
+    assert (server.scheduler.stats.prefilled, server.scheduler.stats.reused) == (78, 0)
+    assert_dense_tokens(model, sequences)
+    with pytest.raises(ValueError, match="mixed_sizes must all exceed batch_size 4"):
+        Limits(16, 8, mixed_sizes=(4, 36))
+
+
 @needs_barriers
 def test_engine_steps_are_in_place():
-    server = engine.Engine(random_llama(np.float32), Limits(64, 4))
-    batch = engine.Batch.of(Plan(), server.limits, 35)
+    server = engine.Engine(random_llama(np.float32), Limits(64, 4, num_host_blocks=16))
+    batch = engine.Batch.of(Plan(), server.limits, 36)
     jaxkv.testing.assert_in_place(engine.step, server.cache, server.host, server.model, batch)
 
 
@@ -141,8 +154,10 @@ def test_scheduler_never_loses_a_token_or_a_block(seed):
     for _ in range(50):
         size, batch_size, chunk_size = rng.integers(1, 6, 3).tolist()
         width = -(-24 // size)
-        limits = Limits(width + int(rng.integers(width)), width, size, batch_size, chunk_size)
-        scheduler = Scheduler(limits, stop_tokens=(9,))
+        blocks, host_blocks = width + int(rng.integers(width)), int(rng.integers(3)) * width
+        sizes = batch_size + 1, batch_size + chunk_size
+        limits = Limits(blocks, width, size, batch_size, sizes, host_blocks)
+        scheduler = Scheduler(limits, stop_tokens=(9,), reuse=rng.random() < 0.9)
         for _ in range(8):
             prompt = rng.integers(2, size=rng.integers(1, 13)).tolist()
             scheduler.add(prompt, 12, int(rng.integers(len(prompt))) // size * size)
@@ -151,9 +166,9 @@ def test_scheduler_never_loses_a_token_or_a_block(seed):
         for _ in range(8 * 24 * 4):
             plan = scheduler.plan()
             assert plan.rows or plan.restore[0] or plan.loads
-            needed = sum(len(row.positions) for row in plan.rows)
-            assert needed <= limits.step_sizes[-1]
-            batch = engine.Batch.of(plan, limits, needed)
+            counts = [len(row.positions) for row in plan.rows]
+            assert all(count == 1 for count in counts[:-1])
+            batch = engine.Batch.of(plan, limits, limits.step_size(counts))
             assert {x.shape[-1] for x in batch[-3:]} == {limits.max_new_blocks}
             move(device, host, batch.offload)
             device[batch.zero[batch.zero >= 0]] = None
@@ -164,6 +179,7 @@ def test_scheduler_never_loses_a_token_or_a_block(seed):
             if not scheduler.num_unfinished:
                 break
         assert (scheduler.num_unfinished, scheduler.pool.num_free) == (0, len(device))
+        assert scheduler.reuse or not scheduler.stats.reused
         totals.update(vars(scheduler.stats))
     assert all(totals.values())
 
@@ -250,7 +266,9 @@ def test_generate_with_random_weights(options, capsys):
     assert all(map(int, counts.groups()))
 
 
-@pytest.mark.parametrize("options", [[], ["--kv-format=e4m3-head", "--dtype=bfloat16"]], ids=str)
+@pytest.mark.parametrize(
+    "options", [["--dtype=float32"], ["--kv-format=e4m3-head", "--dtype=bfloat16"]], ids=str
+)
 def test_a_second_run_skips_the_prefill_of_saved_prompts(options, tmp_path, capsys):
     arguments = ["--random-weights", f"--saved-prompts={tmp_path / 'kv'}", *options]
     texts, prefilled = [], []
@@ -259,7 +277,8 @@ def test_a_second_run_skips_the_prefill_of_saved_prompts(options, tmp_path, caps
         out = capsys.readouterr().out
         texts.append(out[: out.index("\n288 tokens")])
         prefilled.append(int(re.search(r"Prefilled (\d+) of", out)[1]))
-    if not options:  # In bfloat16, other batches could round a close choice the other way.
+    # In bfloat16 on a GPU, other batches can round a close choice the other way.
+    if "--dtype=float32" in options or jax.default_backend() == "cpu":
         assert texts[0] == texts[1]
     prompts = map(ByteTokenizer().encode_chat, generate.PROMPTS)
     assert prefilled[1] == sum((len(prompt) - 1) % 16 + 1 for prompt in prompts) < prefilled[0]

@@ -72,6 +72,13 @@ def test_a_small_pool_cuts_answers_short_but_spoils_none(model):
     assert 0 < cut_short(samples).sum() < len(samples.tokens)
 
 
+@pytest.mark.parametrize("option", ["--group=0", "--max-tokens=-3", "--group=1.5"])
+def test_the_command_refuses_counts_that_are_not_positive(option, capsys):
+    with pytest.raises(SystemExit):
+        rollout.main(["--random-weights", option])
+    assert "expected a positive integer" in capsys.readouterr().err
+
+
 def test_the_command_reports_blocks(capsys):
     rollout.main(["--random-weights", "--prompt=" + "x" * 18, "--group=4", "--max-tokens=10"])
     out = capsys.readouterr().out
