@@ -25,6 +25,7 @@ SUBJECTS = {
     "plain": Subject("suites.tokens.plain", "Store and load, bfloat16"),
     "quantized": Subject("suites.tokens.quantized", "Store and load, quantized"),
     "small": Subject("suites.tokens.small", "Stores of 1 to 256 tokens"),
+    "rotate": Subject("suites.rotate.rotate", "QK norm, RoPE and store"),
     "copies": Subject("suites.moves.copies", "Moves on the device"),
     "transfers": Subject("suites.moves.transfers", "Host transfers"),
     "overlap": Subject("suites.moves.overlap", "Transfers during a step"),
@@ -37,5 +38,6 @@ SUBJECTS = {
     "prefill": Subject("suites.attention.prefill", "Prompts and mixed batches"),
     "latent": Subject("suites.attention.latent", "Latent and sparse attention"),
     "decode_step": Subject("suites.attention.decode_step", "Whole decode step"),
+    "serving": Subject("suites.serving.engine", "Serving"),
 }
 """By their names on the command line."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import SUBJECTS
-from benchmarks.harness.results import CEILING, COMPETITORS, XLA, Result, bandwidth, duration
+from benchmarks.harness.results import CEILING, COMPETITORS, XLA, Result, duration
 
 _START, _END = "<!-- results -->", "<!-- end of results -->"
 
@@ -64,7 +64,7 @@ def _cells(result: Result | None) -> dict[str, str]:
     others = [name for name in others if not re.fullmatch(r"\d+ us", name)]  # a mere target
     return {
         "Time": duration(result.seconds),
-        "Rate": bandwidth(result.nbytes, result.seconds) if result.nbytes else "",
+        "Rate": result.rate,
         "Of ceiling": f"{share:.1%}" if share else "",
         "Plain JAX": _rival(result, XLA),
         "Beside": "; ".join(f"{name}: {_rival(result, name)}" for name in others),

@@ -14,15 +14,20 @@ from benchmarks.harness.data import on_gpu
 Attention = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
 
-def _gather(pool: jax.Array, tables: jax.Array) -> jax.Array:
+def gather(pool: jax.Array, tables: jax.Array) -> jax.Array:
     return pool.at[tables].get(mode="clip").reshape(len(tables), -1, *pool.shape[2:])
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
 def with_products(
     query: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, lengths: jax.Array
 ) -> jax.Array:
     """Gathers the blocks, then leaves two matrix products and a softmax to XLA."""
-    key, value = _gather(keys, tables), _gather(values, tables)
+    key, value = gather(keys, tables), gather(values, tables)
     tokens, width = query.shape[1], query.shape[3]
     grouped = query.reshape(*query.shape[:2], key.shape[2], -1, width)
     logits = jnp.einsum("bthgd,bshd->bhgts", grouped, key, preferred_element_type=jnp.float32)
@@ -38,8 +43,8 @@ def with_dense_cudnn(
     """Gathers the blocks for JAX's public fused attention. T must be 1."""
     return jax.nn.dot_product_attention(
         query,
-        _gather(keys, tables),
-        _gather(values, tables),
+        gather(keys, tables),
+        gather(values, tables),
         key_value_seq_lengths=lengths,
         implementation="cudnn" if on_gpu() else "xla",
     )
@@ -48,10 +53,12 @@ def with_dense_cudnn(
 def with_paged_cudnn(
     query: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, lengths: jax.Array
 ) -> jax.Array:
-    """Reads the pages in place. T must be 1, and the pool as large as the tables."""
+    """Reads the pages in place. T must be 1, and the pool a multiple of B blocks."""
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention
 
-    pages = tables[:, None, :, None]
+    # JAX wants as many entries in the tables as blocks in the pool.
+    padding = len(keys) // len(tables) - tables.shape[1]
+    pages = jnp.pad(tables, ((0, 0), (0, padding)))[:, None, :, None]
     options = {"scale": query.shape[3] ** -0.5, "mask_type": MaskType.PADDING}
     ones = jnp.ones_like(lengths)
     return paged_attention(query, keys, values, ones, lengths, pages, pages, **options)  # type: ignore
@@ -61,7 +68,7 @@ def latent_with_products(
     query: jax.Array, pool: jax.Array, tables: jax.Array, lengths: jax.Array, *, scale: float
 ) -> jax.Array:
     """MLA over one pool `[P, S, 1, 576]`, gathered as in `with_products`. T must be 1."""
-    rows = _gather(pool, tables)[:, :, 0]
+    rows = gather(pool, tables)[:, :, 0]
     return _over_latents(query, rows, jnp.arange(rows.shape[1]) < lengths[:, None], scale)
 
 

@@ -122,14 +122,20 @@ def _quantize(recipe: Recipe, tokens: jax.Array) -> list[jax.Array]:
     static = recipe.per in ("tensor", "head")
     amax = STATIC_AMAX if static else jnp.abs(groups).max((1, 3), keepdims=True)
     scales = jnp.maximum(amax, 1e-4) / recipe.qmax
-    if recipe.packed:
+    if recipe.scale == jnp.float8_e4m3fn:
+        scales = scales.clip(2**-9, 448).astype(recipe.scale).astype(jnp.float32)
+    elif recipe.packed:
         exponents = (scales.view(jnp.uint32) + 0x7FFFFF) >> 23
         scales = (exponents << 23).view(jnp.float32)
     scaled = jnp.clip(groups * (1 / scales), -recipe.qmax, recipe.qmax)
     codes = (jnp.round(scaled) if recipe.code == jnp.int8 else scaled).astype(recipe.code)
     parts = [codes.reshape(len(tokens), -1).view(jnp.uint8)]
     if not static:
-        kept = exponents.astype(jnp.uint8) if recipe.scale == jnp.uint8 else scales
+        kept = (
+            exponents.astype(jnp.uint8)
+            if recipe.scale == jnp.uint8
+            else scales.astype(recipe.scale)
+        )
         parts.append(kept.reshape(len(groups), -1))
     return [*parts, tokens[:, 0, coded:]] if recipe.tail else parts
 
@@ -140,7 +146,11 @@ def _dequantize(
     groups = _grouped(recipe, codes.view(recipe.code).astype(jnp.float32))
     if scales is not None and scales.dtype == jnp.uint8:
         scales = (scales.astype(jnp.uint32) << 23).view(jnp.float32)
-    factor = STATIC_AMAX / recipe.qmax if scales is None else scales[:, None, :, None]
+    factor = (
+        STATIC_AMAX / recipe.qmax
+        if scales is None
+        else scales[:, None, :, None].astype(jnp.float32)
+    )
     values = (groups * factor).astype(jnp.bfloat16).reshape(len(codes), -1)
     return values if tail is None else jnp.concatenate([values, tail], axis=1)
 

@@ -15,7 +15,13 @@ from benchmarks.harness.workload import BLOCK
 
 def copy(cache: jaxkv.Cache, src: jax.Array, dst: jax.Array, unit: int) -> jaxkv.Cache:
     """Of ids that each stand for `unit` tokens."""
-    return jax.tree.map(lambda x: _set(x, dst, _get(x, src, unit), unit), cache)
+
+    def move(array: jax.Array) -> jax.Array:
+        # A gather fused into the scatter reads what it writes, so XLA would copy the whole pool.
+        rows = jax.lax.optimization_barrier(_get(array, src, unit))
+        return _set(array, dst, rows, unit)
+
+    return jax.tree.map(move, cache)
 
 
 def zero_blocks(cache: jaxkv.Cache, blocks: jax.Array) -> jaxkv.Cache:

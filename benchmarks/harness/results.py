@@ -48,6 +48,7 @@ class Result:
         rivals: Times of the same work by name: `CEILING`, `XLA`, `SGLANG`, or any other yardstick
             ("cuDNN", "step alone", "8 us"). None stands for one that cannot be measured here.
         targets: The speeds to reach, each against one of `rivals`.
+        tokens: Generated in that time, for a rate in place of the bandwidth.
     """
 
     seconds: float
@@ -55,6 +56,13 @@ class Result:
     nbytes: int | None = None
     rivals: Mapping[str, float | None] = field(default_factory=dict)
     targets: Sequence[Target] = ()
+    tokens: int | None = None
+
+    @property
+    def rate(self) -> str:
+        if self.tokens:
+            return f"{self.tokens / self.seconds:,.0f} tokens/s"
+        return bandwidth(self.nbytes, self.seconds) if self.nbytes else ""
 
     def speed(self, rival: str) -> float | None:
         """jaxkv's speed as a multiple of the rival's."""
@@ -73,6 +81,7 @@ class Result:
             "nbytes": self.nbytes,
             "rivals": dict(self.rivals),
             "targets": [target._asdict() for target in self.targets],
+            "tokens": self.tokens,
         }
 
     @classmethod
@@ -81,8 +90,8 @@ class Result:
 
     def __str__(self) -> str:
         parts = [duration(self.seconds)]
-        if self.nbytes:
-            parts.append(bandwidth(self.nbytes, self.seconds))
+        if self.rate:
+            parts.append(self.rate)
         for name, theirs in self.rivals.items():
             if theirs is not None:
                 parts.append(f"{name} {duration(theirs)} ({theirs / self.seconds:.3f}x)")

@@ -30,11 +30,12 @@ class Recipe(NamedTuple):
     group: int = HEAD_DIM  # Values of a row that share a scale.
     tail: int = 0  # Values at the end of a row that stay bfloat16.
     scale: DTypeLike = jnp.float32
-    packed: bool = False  # One head, no V, power-of-two scales.
+    packed: bool = False  # One head, no V, and power-of-two scales unless they are e4m3.
 
 
 _E4M3 = functools.partial(Recipe, jnp.float8_e4m3fn, 448)
 _INT8 = functools.partial(Recipe, jnp.int8, 127)
+_FP4 = functools.partial(Recipe, jnp.float4_e2m1fn, 6, "token")
 
 RECIPES = {
     "FP8 static": _E4M3("tensor"),
@@ -43,14 +44,19 @@ RECIPES = {
     "INT8 static": _INT8("head"),
     "INT8 per token": _INT8("token"),
     "INT8 per block": _INT8("block"),
+    "NVFP4": _FP4(group=16, scale=jnp.float8_e4m3fn),
+    "DSV41_528": _E4M3("token", 512, 32, 0, jnp.uint8, packed=True),
+    "DSV41_288": _FP4(512, 16, 0, jnp.float8_e4m3fn, packed=True),
     "DSV4_584": _E4M3("token", 512, 64, 64, jnp.uint8, packed=True),
     "DSV4_528": _E4M3("token", 512, 32, 0, jnp.uint8, packed=True),
     "DSV32_656": _E4M3("token", 576, 128, 64, packed=True),
     "INDEX_FP8": _E4M3("token", packed=True),
     "INDEX_MXFP8": _E4M3("token", group=32, scale=jnp.uint8, packed=True),
-    "INDEX_FP4": Recipe(jnp.float4_e2m1fn, 6, "token", group=32, scale=jnp.uint8, packed=True),
+    "INDEX_FP4": _FP4(group=32, scale=jnp.uint8, packed=True),
 }
 _PACKED_TOKEN_BYTES = {
+    "DSV41_528": 528,
+    "DSV41_288": 288,
     "DSV4_584": 584,
     "DSV4_528": 528,
     "DSV32_656": 656,
@@ -81,6 +87,7 @@ class Workload:
         whole_blocks: Random blocks with their tokens in order, in place of random slots.
         sets: How many calls' inputs are rotated; by default, enough to leave L2.
         pool_factor: The pool's size as a multiple of what all the calls touch.
+        layered: Each call has an equal part of the pool, its layer, and the same slots in it.
     """
 
     format: str = "bfloat16"
@@ -89,6 +96,7 @@ class Workload:
     whole_blocks: bool = False
     sets: int | None = None
     pool_factor: int = 2
+    layered: bool = False
 
     @property
     def recipe(self) -> Recipe | None:
@@ -106,7 +114,9 @@ class Workload:
     def spec(self) -> jaxkv.CacheSpec:
         if self.packed:
             return jaxkv.CacheSpec.latent(block_size=PAGE, format=getattr(formats, self.format))
-        stored = formats.Scaled(self.recipe.code, self.recipe.per) if self.recipe else jnp.bfloat16
+        stored = getattr(formats, self.format, jnp.bfloat16)
+        if self.recipe and self.format not in formats.__all__:
+            stored = formats.Scaled(self.recipe.code, self.recipe.per)
         return kv_spec(self.layout, format=stored, num_layers=None if self.layer is None else 1)
 
     @property
@@ -136,6 +146,10 @@ class Workload:
     @functools.cached_property
     def slot_sets(self) -> list[np.ndarray]:
         tokens, block = self.value_shapes[0][0], self.spec.block_size
+        if self.layered:
+            layer_slots = self.num_blocks // self.num_sets * block
+            [slots] = id_sets(layer_slots, tokens, 1)
+            return [slots + layer * layer_slots for layer in range(self.num_sets)]
         if not self.whole_blocks:
             return id_sets(self.num_blocks * block, tokens, self.num_sets)
         block_sets = id_sets(self.num_blocks, tokens // block, self.num_sets)

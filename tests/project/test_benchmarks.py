@@ -15,6 +15,7 @@ from benchmarks import SUBJECTS, report
 from benchmarks.harness.data import normal, worst_error
 from benchmarks.harness.results import CEILING, SGLANG, XLA, Result, as_fast, within
 from benchmarks.harness.timing import time_reads
+from benchmarks.suites.serving.engine import Run, agreement
 
 ROOT = Path(__file__).parents[2]
 
@@ -62,6 +63,16 @@ def test_report_shows_losses_and_failures(tmp_path):
     assert "| slow | 2.00 ms | 500 GB/s | **1.00 ms (0.50x)** |\n" in table
     assert "| wrong | **wrong result** |" in table
     assert "| broken | **failed** |" in table
+
+
+def test_a_rate_of_tokens_reaches_the_report():
+    result = Result.from_json(Result(2.0, True, tokens=5000).to_json())
+    assert "| 2,500 tokens/s |" in report.markdown(report.Run("card", {"serving": {"x": result}}))
+
+
+def test_serving_counts_choices_until_answers_part():
+    ours, theirs = Run(1, 1, [[1, 2, 3, 4], [5, 6]]), Run(1, 1, [[1, 2, 9, 4], [5, 6]])
+    assert agreement(ours, theirs) == 4 / 5
 
 
 def test_reads_that_xla_would_merge_are_refused():

@@ -28,6 +28,15 @@ def store_seconds(slot_sets: Sequence[np.ndarray], pool_slots: int, calls: int) 
     return _kernels(_directory).store(slot_sets, pool_slots, calls) if _directory else None
 
 
+def rotate_and_store_seconds(
+    slot_sets: Sequence[np.ndarray], pool_slots: int, calls: int
+) -> float | None:
+    """`fused_qk_norm_rope` of 32 query heads beside those, in place, and then the same store."""
+    if not _directory:
+        return None
+    return _kernels(_directory).rotate_and_store(slot_sets, pool_slots, calls)
+
+
 def packed_store_seconds(
     name: str, slot_sets: Sequence[np.ndarray], pool_shape: tuple[int, ...], calls: int
 ) -> float | None:

@@ -21,6 +21,7 @@ _MLA_STORE = (
 # Header: {exported name: instantiation}. Each header becomes one library.
 KERNELS = {
     "elementwise/kvcache.cuh": {"store": "StoreKVCacheKernel<2048, 2048, 128, true>::run"},
+    "elementwise/fused_qknorm_rope.cuh": {"norm_and_rotate": "fused_qk_norm_rope"},
     "deepseek_v4/store.cuh": {
         "store_DSV4_584": _MLA_STORE.format("V4"),
         "store_DSV4_528": _MLA_STORE.format("V41"),
@@ -36,6 +37,14 @@ KERNELS = {
 
 _THEIR_FLAGS = ("-std=c++20", "-O3", "--expt-relaxed-constexpr", "-DSGL_CUDA_ARCH=900")
 _FLAGS = (*_THEIR_FLAGS, "-gencode=arch=compute_90a,code=sm_90a", "-shared", "-Xcompiler=-fPIC")
+_HEADER_FLAGS = {
+    "elementwise/fused_qknorm_rope.cuh": (
+        "--use_fast_math",
+        "-DJIT_HEAD_DIM=128",
+        "-DJIT_INTERLEAVE=0",
+        "-DJIT_YARN=0",
+    )
+}
 
 
 def compile_header(jit: Path, tvm_ffi: Path, header: str, output: Path, scratch: Path) -> None:
@@ -49,7 +58,8 @@ def compile_header(jit: Path, tvm_ffi: Path, header: str, output: Path, scratch:
     library = output / f"{Path(header).stem}.so"
     folders = [f"-I{folder}" for folder in (jit / "include", jit / "csrc", tvm_ffi / "include")]
     link = [f"-L{tvm_ffi / 'lib'}", "-ltvm_ffi"]
-    subprocess.run(["nvcc", *_FLAGS, *folders, source, *link, "-o", library], check=True)
+    flags = (*_FLAGS, *_HEADER_FLAGS.get(header, ()))
+    subprocess.run(["nvcc", *flags, *folders, source, *link, "-o", library], check=True)
     print(library, flush=True)
 
 

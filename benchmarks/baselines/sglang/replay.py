@@ -33,9 +33,31 @@ class Kernels:
         k_pool, v_pool = _random(2, pool_slots, _ROW)
         sets = [(*_random(2, len(slots), _ROW), _upload(slots)) for slots in slot_sets]
         arguments = [(k, v, k_pool, v_pool, slots, pool_slots, -1) for k, v, slots in sets]
-        seconds = self._replay("store", arguments, calls)
+        seconds = _replay(self._kernels["store"], arguments, calls)
         for k, v, slots in sets:
             _require(k_pool[slots].equal(k) and v_pool[slots].equal(v), "store")
+        return seconds
+
+    def rotate_and_store(
+        self, slot_sets: Sequence[np.ndarray], pool_slots: int, calls: int
+    ) -> float:
+        k_pool, v_pool = _random(2, pool_slots, _ROW)
+        weight = torch.ones(128, dtype=torch.bfloat16, device="cuda")
+        # Heads of Q, K and V; their size; eps; RoPE's base, on halves; no YaRN; rotated values.
+        model = (32, 8, 8, 128, 1e-6, 1e6, 1, 1.0, 0.0, 0.0, 1.0, 128)
+
+        def both(qkv: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor) -> None:
+            self._kernels["norm_and_rotate"](qkv, weight, weight, positions, *model)
+            _, k, v = qkv.split((4 * _ROW, _ROW, _ROW), 1)
+            self._kernels["store"](k, v, k_pool, v_pool, slots, pool_slots, -1)
+
+        arguments = [(_random(len(x), 6 * _ROW), _upload(x % 4096), _upload(x)) for x in slot_sets]
+        seconds = _replay(both, arguments, calls)
+        for qkv, _, slots in arguments:
+            stored = torch.cat([k_pool[slots], v_pool[slots]], 1)
+            squares = qkv[:, : 5 * _ROW].unflatten(1, (-1, 128)).square().mean(-1)
+            normed = bool((squares - 1).abs().max() < 0.05)
+            _require(normed and stored.equal(qkv[:, 4 * _ROW :]), "norm, rotation and store")
         return seconds
 
     def packed_store(
@@ -46,7 +68,7 @@ class Kernels:
         width, row_bytes = _PACKED[name]
         pool = torch.zeros(pool_shape, dtype=torch.uint8, device="cuda")
         arguments = [(_random(len(slots), width), pool, _upload(slots)) for slots in slot_sets]
-        seconds = self._replay(f"store_{name}", arguments, calls)
+        seconds = _replay(self._kernels[f"store_{name}"], arguments, calls)
         rows = pool[:, : _PAGE * row_bytes].unflatten(1, (_PAGE, row_bytes))
         written = rows.amax(-1).flatten().nonzero().flatten().cpu().numpy()
         _require(np.array_equal(written, np.sort(np.concatenate(slot_sets))), f"{name} store")
@@ -62,7 +84,7 @@ class Kernels:
             device = _random(2, pool_slots, _ROW)
             source, target = (device, host) if to_host else (host, device)
             arguments = [(*target, dst, *source, src) for src, dst in pairs]
-            times.append(self._replay(kernel, arguments, len(pairs)))
+            times.append(_replay(self._kernels[kernel], arguments, len(pairs)))
             source, target = source.cuda(), target.cuda()
             _require(all(target[:, dst].equal(source[:, src]) for src, dst in pairs), kernel)
         return min(times)
@@ -82,7 +104,7 @@ class Kernels:
         batch = (torch.arange(requests, **int32), torch.full((requests,), length, **int32))
         rest = (lru, torch.full((1,), requests, **int32), 1, 2 * _LATENT, unused, unused, unused)
         arguments = [(selected, *buffers, slots, *batch, *rest) for selected in selections]
-        seconds = self._replay("swap_in", arguments, len(arguments))
+        seconds = _replay(self._kernels["swap_in"], arguments, len(arguments))
 
         before = tokens.clone()
         self._kernels["swap_in"](*arguments[0])
@@ -91,14 +113,14 @@ class Kernels:
         _require(cache[slots].equal(expected), "swap-in")
         return seconds
 
-    def _replay(self, name: str, arguments: Sequence[tuple[Any, ...]], calls: int) -> float:
-        kernel = self._kernels[name]
-        kernel(*arguments[0])  # One-time set-up cannot be captured.
-        graph = torch.cuda.CUDAGraph()
-        with tvm_ffi.use_torch_stream(torch.cuda.graph(graph, capture_error_mode="thread_local")):
-            for call in itertools.islice(itertools.cycle(arguments), calls):
-                kernel(*call)
-        return time_launches(graph.replay, torch.cuda.synchronize) / calls
+
+def _replay(kernel: Callable[..., None], arguments: Sequence[tuple[Any, ...]], calls: int) -> float:
+    kernel(*arguments[0])  # One-time set-up cannot be captured.
+    graph = torch.cuda.CUDAGraph()
+    with tvm_ffi.use_torch_stream(torch.cuda.graph(graph, capture_error_mode="thread_local")):
+        for call in itertools.islice(itertools.cycle(arguments), calls):
+            kernel(*call)
+    return time_launches(graph.replay, torch.cuda.synchronize) / calls
 
 
 @functools.cache

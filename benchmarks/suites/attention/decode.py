@@ -127,6 +127,7 @@ def run() -> Iterator[Row]:
     yield row("1 x 32,768", Batch(1, 32768), BFLOAT16, [CUDNN, XLA], level)
     for format in ("FP8 static", "FP8 per token"):
         yield row("64 x 2,048", STANDARD, format, [BFLOAT16], as_fast(BFLOAT16, 1.6))
+    yield row("64 x 2,048", STANDARD, "NVFP4", [BFLOAT16], as_fast(BFLOAT16, 2.5))
     yield row("64 x 2,048", STANDARD, "INT8 per token", [BFLOAT16])
     yield row("63 x 1,024 and 1 x 66,560", Batch(64, 1024, longest=66560), BFLOAT16, [EVEN])
     yield row("64 x 2,048, 4 query tokens", STANDARD._replace(tokens=4), BFLOAT16, [])

@@ -1,12 +1,16 @@
 """One decode step of a model shaped like Llama-3-8B, with 2,048 tokens in each sequence.
 
-The two versions differ only in how they store K and V and attend. Every layer has its own part of
-the cache but the same random weights. Those are many times L2, so each layer reads them from memory
-as it would its own, and one layer is compiled in place of 32.
+The versions differ only in how they rotate Q and K, store K and V, and attend. The rival is XLA's
+scatter with cuDNN's paged attention, always in bfloat16, as it reads no quantized cache.
+
+Every layer has its own part of the cache but the same random weights. Those are many times L2, so
+each layer reads them from memory as it would its own, and one layer is compiled in place of 32.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,78 +18,74 @@ import numpy as np
 
 import jaxkv
 from benchmarks.baselines import plain_attention as plain
-from benchmarks.harness.data import id_sets, normal, size, worst_error
-from benchmarks.harness.results import XLA, Result, Row, within
+from benchmarks.harness.data import id_sets, normal, on_gpu, size, worst_error
+from benchmarks.harness.results import CUDNN, Result, Row, as_fast
 from benchmarks.harness.timing import time_updates
-from benchmarks.harness.workload import BLOCK, HEAD_DIM, HEADS, kv_spec
-from benchmarks.suites.attention.decode import QUERY_HEADS
+from benchmarks.harness.workload import BLOCK, HEAD_DIM, HEADS, Workload
+from benchmarks.suites.attention.decode import BFLOAT16, QUERY_HEADS
 
-Pools = tuple[jax.Array, ...]  # K and V, each [L, P, S, H, D]
 Weights = dict[str, jax.Array]
-Mixer = Callable[..., tuple[Pools, jax.Array]]
+State = tuple[jaxkv.Cache, jax.Array]
 
 
-def with_jaxkv(
-    pools: Pools, layer: jax.Array, qkv: list[jax.Array], tables: jax.Array, lengths: jax.Array
-) -> tuple[Pools, jax.Array]:
-    cache = jaxkv.wrap(kv_spec(num_layers=len(pools[0])), *pools)
-    slots = jaxkv.slots_for(tables, lengths[:, None] - 1, BLOCK)
-    cache = jaxkv.store(cache, slots, *qkv[1:], layer=layer)
-    return cache.arrays, jaxkv.attend(qkv[0], cache, tables, lengths, layer=layer)
+class Batch(NamedTuple):
+    """What all layers share."""
+
+    tables: jax.Array
+    lengths: jax.Array
+    slots: jax.Array  # [B, 1]
+    cos: jax.Array  # [B, 1, D / 2]
+    sin: jax.Array
 
 
-def with_plain_jax(
-    attention: plain.Attention,
-    pools: Pools,
-    layer: jax.Array,
-    qkv: list[jax.Array],
-    tables: jax.Array,
-    lengths: jax.Array,
-) -> tuple[Pools, jax.Array]:
+Mixer = Callable[[jaxkv.Cache, jax.Array, jax.Array, Batch], State]
+
+
+def with_jaxkv(cache: jaxkv.Cache, layer: jax.Array, qkv: jax.Array, batch: Batch) -> State:
+    tables, lengths, slots, cos, sin = batch
+    cache, query = jaxkv.rotate_and_store(cache, slots, qkv, cos, sin, layer=layer)
+    return cache, jaxkv.attend(query, cache, tables, lengths, layer=layer)
+
+
+def with_cudnn(cache: jaxkv.Cache, layer: jax.Array, qkv: jax.Array, batch: Batch) -> State:
     """The layer goes into the block ids, so that no layer is sliced out of the pool."""
-    tables += layer * pools[0].shape[1]
-    entries, offsets = jnp.divmod(lengths - 1, BLOCK)
-    slots = tables[jnp.arange(len(tables)), entries] * BLOCK + offsets
+    *heads, value = jnp.split(qkv, [QUERY_HEADS, QUERY_HEADS + HEADS], axis=2)
+    query, key = (plain.rotate(x, batch.cos[:, None], batch.sin[:, None]) for x in heads)
+    first, shape = layer * cache.num_blocks, cache.arrays[0].shape
     keys, values = (
         pool.reshape(-1, HEADS, HEAD_DIM)
-        .at[slots]
+        .at[batch.slots[:, 0] + first * BLOCK]
         .set(new[:, 0], unique_indices=True, mode="drop")
-        .reshape(-1, *pool.shape[2:])
-        for pool, new in zip(pools, qkv[1:], strict=True)
+        .reshape(-1, *shape[2:])
+        for pool, new in zip(cache.arrays, (key, value), strict=True)
     )
-    output = attention(qkv[0], keys, values, tables, lengths)
-    return (keys.reshape(pools[0].shape), values.reshape(pools[1].shape)), output
+    attention = plain.with_paged_cudnn if on_gpu() else plain.with_products
+    output = attention(query, keys, values, batch.tables + first, batch.lengths)
+    return jaxkv.wrap(cache.spec, keys.reshape(shape), values.reshape(shape)), output
 
 
 def step(
-    mixer: Mixer,
-    state: tuple[Pools, jax.Array],
-    w: Weights,
-    tokens: jax.Array,
-    tables: jax.Array,
-    lengths: jax.Array,
-) -> tuple[Pools, jax.Array]:
-    """The new pools and the logits."""
-    frequencies = 5e5 ** -(np.arange(0, HEAD_DIM, 2) / HEAD_DIM)
-    angles = (lengths - 1)[:, None, None, None] * frequencies
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    mixer: Mixer, state: State, w: Weights, tokens: jax.Array, tables: jax.Array, lengths: jax.Array
+) -> State:
+    """The new cache and the logits."""
+    positions = lengths[:, None] - 1
+    angles = positions[..., None] * 5e5 ** -(np.arange(0, HEAD_DIM, 2) / HEAD_DIM)
+    slots = jaxkv.slots_for(tables, positions, BLOCK)
+    batch = Batch(tables, lengths, slots, jnp.cos(angles), jnp.sin(angles))
 
-    def rotate(x: jax.Array) -> jax.Array:
-        a, b = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
-
-    def run_layer(layer: jax.Array, carry: tuple[Pools, jax.Array]) -> tuple[Pools, jax.Array]:
-        pools, x = carry
-        heads = (_normalize(x) @ w["qkv"]).reshape(len(x), 1, -1, HEAD_DIM)
-        q, k, v = jnp.split(heads, [QUERY_HEADS, QUERY_HEADS + HEADS], axis=2)
-        pools, mixed = mixer(pools, layer, [rotate(q), rotate(k), v], tables, lengths)
+    def run_layer(layer: jax.Array, carry: State) -> State:
+        cache, x = carry
+        qkv = (_normalize(x) @ w["qkv"]).reshape(len(x), 1, -1, HEAD_DIM)
+        cache, mixed = mixer(cache, layer, qkv, batch)
         x += mixed.reshape(len(x), -1) @ w["out"]
         gate, up = jnp.split(_normalize(x) @ w["gate_up"], 2, axis=-1)
-        return pools, x + (jax.nn.silu(gate) * up) @ w["down"]
+        return cache, x + (jax.nn.silu(gate) * up) @ w["down"]
 
-    pools, _ = state
-    pools, x = jax.lax.fori_loop(0, len(pools[0]), run_layer, (pools, w["embedding"][tokens]))
-    return pools, _normalize(x) @ w["head"]
+    cache, _ = state
+    cache, x = jax.lax.fori_loop(
+        0, len(cache.arrays[0]), run_layer, (cache, w["embedding"][tokens])
+    )
+    return cache, _normalize(x) @ w["head"]
 
 
 def _normalize(x: jax.Array) -> jax.Array:
@@ -112,33 +112,44 @@ def random_weights() -> Weights:
     return weights | {"embedding": normal((vocabulary, width), seed=len(shapes))}
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def random_pools(blocks: int) -> Pools:
-    shape = (size(32, tiny=2), blocks, BLOCK, HEADS, HEAD_DIM)
-    return tuple(jnp.broadcast_to(normal(shape[1:], seed=seed), shape) for seed in (10, 11))
+@functools.partial(jax.jit, donate_argnums=0)
+def fill(cache: jaxkv.Cache) -> jaxkv.Cache:
+    """With five values that every format holds exactly, so that all give the rival's logits."""
+    shape = (cache.num_blocks * BLOCK, HEADS, HEAD_DIM)
+    kv = [0.75 * jnp.round(normal(shape, seed=seed) / 0.75).clip(-2, 2) for seed in (10, 11)]
+
+    def store(layer: jax.Array, cache: jaxkv.Cache) -> jaxkv.Cache:
+        return jaxkv.store(cache, jnp.arange(shape[0]), *kv, layer=layer)
+
+    return jax.lax.fori_loop(0, len(cache.arrays[0]), store, cache)
 
 
-def measure(batch: int) -> Result:
-    batch, length = size((batch, 2048), tiny=(2, 2 * BLOCK))
+@functools.cache
+def time_step(mixer: Mixer, format: str, batch: int) -> tuple[float, np.ndarray]:
+    """Seconds per step, and its logits."""
+    length = size(2048, tiny=2 * BLOCK)
     blocks, weights = batch * length // BLOCK, random_weights()
     tables = np.stack(id_sets(blocks, length // BLOCK, batch))
     inputs = [(weights, np.arange(batch), tables, np.full(batch, length))]
-    pools = random_pools(blocks)
+    spec = dataclasses.replace(Workload(format).spec, num_layers=size(32, tiny=2))
+    logits = jnp.zeros((batch, len(weights["embedding"])), jnp.bfloat16)
+    state = fill(jaxkv.allocate(spec, blocks)), logits
+    seconds, (_, logits) = time_updates(functools.partial(step, mixer), state, inputs)
+    return seconds, np.asarray(logits)
 
-    def time(mixer: Mixer) -> tuple[float, jax.Array]:
-        nonlocal pools
-        state = pools, jnp.zeros((batch, len(weights["embedding"])), jnp.bfloat16)
-        seconds, (pools, logits) = time_updates(functools.partial(step, mixer), state, inputs)
-        return seconds, logits
 
-    seconds, logits = time(with_jaxkv)
-    versions = (plain.with_products, plain.with_dense_cudnn)
-    rivals = [time(functools.partial(with_plain_jax, version)) for version in versions]
-    correct = all(worst_error(logits, theirs) < 0.1 for _, theirs in rivals)
-    best = min(theirs for theirs, _ in rivals)
-    return Result(seconds, correct, rivals={XLA: best}, targets=[within(XLA)])
+def measure(format: str, batch: int) -> Result:
+    batch = size(batch, tiny=2)
+    seconds, logits = time_step(with_jaxkv, format, batch)
+    theirs, expected = time_step(with_cudnn, BFLOAT16, batch)
+    targets = [as_fast(CUDNN, 1.03)] if format == BFLOAT16 else []
+    return Result(seconds, worst_error(logits, expected) < 0.1, None, {CUDNN: theirs}, targets)
 
 
 def run() -> Iterator[Row]:
     for batch in (1, 16, 64):
-        yield Row(f"Decode step, batch {batch}", functools.partial(measure, batch))
+        yield Row(f"Decode step, batch {batch}", functools.partial(measure, BFLOAT16, batch))
+        for format in ("FP8 per token", "NVFP4"):
+            yield Row(
+                f"Decode step, batch {batch}, {format}", functools.partial(measure, format, batch)
+            )

@@ -4,7 +4,6 @@ Every rival reads the pool that jaxkv stored, and a row is correct only if their
 """
 
 import functools
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from benchmarks.baselines.libraries import Timed
 from benchmarks.harness.ceilings import memory_seconds
 from benchmarks.harness.data import normal, rotation, size, worst_error
 from benchmarks.harness.results import CEILING, FLASH_MLA, LEVEL, XLA, Result, Row, Target, as_fast
+from benchmarks.harness.rivals import try_rival
 from benchmarks.harness.timing import time_reads
 from benchmarks.suites.attention.decode import TOLERANCE
 from jaxkv import formats, sparse
@@ -170,11 +170,7 @@ def measure(step: Step, rivals: Sequence[str], targets: Sequence[Target]) -> Res
     correct = bool(_error(output, inputs.query, inputs.cache, inputs.batches[0], step) < TOLERANCE)
     times: dict[str, float | None] = {CEILING: memory_seconds(nbytes)} if nbytes else {}
     for name in rivals:
-        try:
-            timed = {XLA: time_plain, FLASH_MLA: time_flash}[name](step, inputs)
-        except Exception:  # The row keeps jaxkv's time, and its target is "not measured".
-            traceback.print_exc(limit=-4)
-            timed = None
+        timed = try_rival({XLA: time_plain, FLASH_MLA: time_flash}[name], step, inputs)
         times[name] = timed[0] if timed else None
         if timed and not _agree(output, timed[1]):
             print(f"{name} and jaxkv disagree")
@@ -212,4 +208,6 @@ def run() -> Iterator[Row]:
     yield row("Top-2,048, 8 K and V heads of 128, batch 16", step, [])
     step = Step(context * 64, 64, top_k=512, spec=_latent(format=formats.DSV4_584))
     yield row("Top-512, DSV4_584, batch 64", step, flash)
+    for format in (formats.DSV41_528, formats.DSV41_288):
+        yield row(f"Top-512, {format}, batch 64", step._replace(spec=_latent(format=format)), [])
     yield row("MLA, a chunk of 512 on 7,680 cached", Step((8192,), 16, tokens=512), flash)

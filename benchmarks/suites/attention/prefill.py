@@ -166,6 +166,7 @@ def run() -> Iterator[Row]:
     for format in ("FP8 static", "FP8 per token"):
         step, target = prompt._replace(format=format), as_fast(BFLOAT16, 0.85)
         yield row(f"One prompt of 8,192, {format}", step, {BFLOAT16: prompt}, target)
+    yield row("One prompt of 8,192, NVFP4", prompt._replace(format="NVFP4"), {BFLOAT16: prompt})
     for key, value in ((64, 64), (192, 128), (256, 256)):
         step = prompt._replace(widths=(key, value))
         yield row(f"One prompt of 8,192, K of {key} and V of {value}", step, flash)

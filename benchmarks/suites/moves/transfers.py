@@ -11,10 +11,12 @@ import jaxkv
 from benchmarks.baselines import sglang
 from benchmarks.harness.ceilings import link_seconds
 from benchmarks.harness.data import size
-from benchmarks.harness.results import CEILING, LEVEL, SGLANG, XLA, Result, Row, Target, as_fast
+from benchmarks.harness.results import CEILING, LEVEL, SGLANG, Result, Row, Target, as_fast
 from benchmarks.harness.timing import time_blocking, time_updates
 from benchmarks.harness.workload import BLOCK, kv_spec
 from benchmarks.suites.moves.pools import Pairs, id_pairs, random_pool, same_tokens, slot_pairs
+
+PAGEABLE = "JAX through pageable NumPy"
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def time_transfer(transfer: Transfer) -> tuple[float, bool]:
     return seconds, same_tokens(source, target, transfer.slots)
 
 
-def time_xla_transfer(transfer: Transfer) -> float:
+def time_pageable_transfer(transfer: Transfer) -> float:
     """With the host pool in NumPy, as JAX's indexing does not reach pinned host arrays."""
     src, dst = transfer.ids[0]
     arrays = random_pool(kv_spec(), transfer.num_blocks).arrays
@@ -90,7 +92,7 @@ def measure(transfer: Transfer, *targets: Target) -> Result:
     seconds, correct = time_transfer(transfer)
     rivals = {CEILING: link_seconds(transfer.nbytes, to_host=transfer.to_host)}
     if transfer.device_layout == transfer.host_layout:
-        rivals[XLA] = time_xla_transfer(transfer)
+        rivals[PAGEABLE] = time_pageable_transfer(transfer)
         rivals[SGLANG] = sglang.transfer_seconds(
             transfer.slots, transfer.num_blocks * BLOCK, to_host=transfer.to_host
         )

@@ -1,7 +1,7 @@
 """A decode step's `pages.extend`: one more token for each row, with no block to copy.
 
 The rows' lengths are staggered, so eight of them take a block in each call. The copy's launch
-grows with a block's bytes even when it moves nothing, so blocks of two sizes are timed.
+grows with a block's bytes even when it moves nothing, so large blocks branch around it.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,5 @@
 """`select` over pages in random order, with 64 heads and k = 2,048, and `top_k` alone."""
 
-import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from benchmarks.baselines import indexer as baseline
 from benchmarks.harness.ceilings import memory_seconds
 from benchmarks.harness.data import id_sets, normal, rotation, size
 from benchmarks.harness.results import CEILING, DEEP_GEMM, SGLANG, XLA, Result, Row, Target, as_fast
+from benchmarks.harness.rivals import try_rival
 from benchmarks.harness.timing import time_reads
 from benchmarks.harness.workload import PAGE
 from jaxkv import formats, sparse
@@ -103,14 +103,14 @@ def _is_right(positions: jax.Array, call: Call) -> jax.Array:
 
 def _rival(name: str, timed: Callable[[], tuple[float, Any]], is_right: Callable) -> float | None:
     """Its time. If it fails or is wrong, the row keeps jaxkv's time and goes without."""
-    try:
+
+    def checked() -> float:
         seconds, output = timed()
         if not is_right(output):
             raise RuntimeError(f"{name}'s result is wrong")
-    except Exception:
-        traceback.print_exc(limit=-4)
-        return None
-    return seconds
+        return seconds
+
+    return try_rival(checked)
 
 
 def measure(step: Step, rivals: tuple[str, ...], *targets: Target) -> Result:

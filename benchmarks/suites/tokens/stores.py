@@ -1,10 +1,12 @@
 """Times a workload's store and load: jaxkv alone, or as a row beside its rivals."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 import jaxkv
 from benchmarks.baselines import sglang
@@ -57,7 +59,7 @@ def time_xla_load(workload: Workload, cache: Arrays) -> float:
 
 def time_sglang_store(workload: Workload, cache: jaxkv.Cache, calls: int) -> float | None:
     if workload.packed:
-        shape = cache.arrays[0].shape
+        shape = workload.num_blocks, cache.arrays[0].shape[-1]
         return sglang.packed_store_seconds(workload.format, workload.slot_sets, shape, calls)
     if workload.recipe or workload.layout.startswith("X_PACKED"):
         return None
@@ -67,13 +69,23 @@ def time_sglang_store(workload: Workload, cache: jaxkv.Cache, calls: int) -> flo
 
 def measure_store(workload: Workload, targets: Sequence[Target]) -> Result:
     ours, xla = _both_stored(workload)
-    rivals = {
-        CEILING: memory_seconds(workload.nbytes),
-        XLA: xla.seconds,
-        SGLANG: time_sglang_store(workload, ours.cache, workload.num_sets),
-    }
-    correct = holds_inputs(workload, ours.cache)
-    return Result(ours.seconds, correct, workload.nbytes, rivals, targets)
+    return _store_result(workload, ours, xla.seconds, holds_inputs(workload, ours.cache), targets)
+
+
+def measure_layered_store(workload: Workload, targets: Sequence[Target]) -> Result:
+    """Into each layer of a stacked cache in turn. The rivals take it as one flat pool."""
+    xla, layers, slots = time_xla_store(workload).seconds, workload.num_sets, workload.slot_sets[0]
+    spec = dataclasses.replace(workload.spec, num_layers=layers)
+    cache = jaxkv.allocate(spec, workload.num_blocks // layers)
+
+    def store(cache: jaxkv.Cache, layer: jax.Array, *arrays: jax.Array) -> jaxkv.Cache:
+        return jaxkv.store(cache, *arrays, layer=layer)
+
+    inputs = [(np.int32(i), slots, *values) for i, (_, *values) in enumerate(workload.inputs())]
+    ours = Stored(*time_updates(store, cache, inputs))
+    load = jax.jit(jaxkv.load)
+    correct = _are_inputs(workload, [load(ours.cache, slots, layer=i) for i in range(layers)])
+    return _store_result(workload, ours, xla, correct, targets)
 
 
 def measure_load(workload: Workload, targets: Sequence[Target]) -> Result:
@@ -81,6 +93,17 @@ def measure_load(workload: Workload, targets: Sequence[Target]) -> Result:
     seconds, correct = time_load(workload, ours.cache)
     rivals = {CEILING: memory_seconds(workload.nbytes), XLA: time_xla_load(workload, xla.cache)}
     return Result(seconds, correct, workload.nbytes, rivals, targets)
+
+
+def _store_result(
+    workload: Workload, ours: Stored, xla: float, correct: bool, targets: Sequence[Target]
+) -> Result:
+    rivals = {
+        CEILING: memory_seconds(workload.nbytes),
+        XLA: xla,
+        SGLANG: time_sglang_store(workload, ours.cache, workload.num_sets),
+    }
+    return Result(ours.seconds, correct, workload.nbytes, rivals, targets)
 
 
 @functools.lru_cache(maxsize=1)
