@@ -11,7 +11,8 @@ if(NOT JAXKV_CUDA MATCHES "^(AUTO|ON|OFF)$")
   message(FATAL_ERROR "JAXKV_CUDA must be AUTO, ON or OFF, got '${JAXKV_CUDA}'")
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# The last component is set only if `wheel.py-api` asks for the stable ABI, as `make wheel` does.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 # The folder of a build requirement, or an empty string.
@@ -22,12 +23,11 @@ function(python_package name result)
   set(${result} "${folder}" PARENT_SCOPE)
 endfunction()
 
-python_package(jaxlib JAXLIB)
-find_path(XLA_INCLUDE_DIR xla/ffi/api/ffi.h PATHS ${JAXLIB}/include NO_DEFAULT_PATH NO_CACHE REQUIRED)
+include(cmake/ffi_headers.cmake)
 file(GLOB HANDLERS CONFIGURE_DEPENDS cc/xla/*.cc cc/*/handler.cc)
 
 function(add_backend name)
-  nanobind_add_module(_${name} NOMINSIZE NB_SUPPRESS_WARNINGS ${HANDLERS} ${ARGN})
+  nanobind_add_module(_${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${HANDLERS} ${ARGN})
   target_include_directories(_${name} PRIVATE cc)
   target_include_directories(_${name} SYSTEM PRIVATE ${XLA_INCLUDE_DIR})
   target_compile_definitions(_${name} PRIVATE

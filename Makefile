@@ -10,16 +10,16 @@ SOURCES = pyproject.toml CMakeLists.txt $(CC_FILES) $(wildcard cmake/* jaxkv/*.p
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 '^[0-9]' | tr -d .)
 ifeq ($(GPU),)
 export JAXKV_CUDA ?= OFF
-EXTRAS = test,lint
+EXTRAS = examples
 else
 export JAXKV_CUDA_ARCHITECTURES ?= $(GPU)
-EXTRAS = test,lint,cuda13
+EXTRAS = examples,cuda13
 PYTEST += --require-gpu
 endif
 
-.PHONY: demo test test-levanter benchmark lint sanitize-gpu sanitize-cpu
+.PHONY: demo test test-levanter benchmark lint sanitize-gpu sanitize-cpu wheel test-wheel
 
-demo: $(VENV)/installed
+demo: $(VENV)/built
 	$(BIN)/python examples/generate.py $(ARGS)
 
 test: $(VENV)/installed
@@ -74,9 +74,39 @@ sanitize-cpu: $(VENV)/installed
 	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu PYTHONPATH=$(CURDIR)/build/asan \
 	  $(filter-out --require-gpu,$(PYTEST)) -m "not large" --capture=sys $(ARGS)
 
-$(VENV)/installed: $(SOURCES)
+# One wheel for every supported GPU, Python 3.12 and later, and glibc 2.28 and later. conda-forge has
+# a compiler for that glibc. Its C++ library is newer than such systems', so it is linked in.
+TOOLCHAIN = $(CURDIR)/build/toolchain
+wheel: export PATH := $(TOOLCHAIN)/bin:$(PATH)
+wheel: $(TOOLCHAIN)/installed
+	rm -rf build/wheel dist/jaxkv-*.whl
+	CXX=x86_64-conda-linux-gnu-g++ CUDAHOSTCXX=x86_64-conda-linux-gnu-g++ \
+	  LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL" \
+	  JAXKV_CUDA=ON JAXKV_CUDA_ARCHITECTURES= \
+	  python -m build -C wheel.py-api=cp312 --outdir build/wheel
+	auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir dist build/wheel/*.whl
+
+# The suite on the wheel in dist/, in a fresh environment of PYTHON's.
+test-wheel:
+	$(PYTHON) -m venv --clear build/test-wheel
+	build/test-wheel/bin/pip install "$$(ls dist/jaxkv-*.whl)[test,$(EXTRAS)]"
+	$(MAKE) test VENV=build/test-wheel -o build/test-wheel/installed
+
+$(VENV)/built: $(SOURCES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install ".[$(EXTRAS)]"
+	touch $@
+
+# pip adds these extras to the jaxkv that is there, and builds nothing.
+$(VENV)/installed: $(VENV)/built
+	$(BIN)/pip install "jaxkv[test,lint]"
+	touch $@
+
+$(TOOLCHAIN)/installed:
+	rm -rf $(TOOLCHAIN)
+	micromamba create --yes --quiet --prefix $(TOOLCHAIN) --override-channels --channel conda-forge \
+	  gxx_impl_linux-64=13 sysroot_linux-64=2.28 python=3.12 pip
+	$(TOOLCHAIN)/bin/pip install auditwheel build patchelf
 	touch $@
 
 $(LEVANTER_VENV)/installed: $(SOURCES)
