@@ -29,6 +29,7 @@ SUBJECTS = {
     "copies": Subject("suites.moves.copies", "Moves on the device"),
     "transfers": Subject("suites.moves.transfers", "Host transfers"),
     "overlap": Subject("suites.moves.overlap", "Transfers during a step"),
+    "padding": Subject("suites.moves.padding", "Padded moves, in 32 layers"),
     "block_pool": Subject("suites.prefix.block_pool", "Prefix cache bookkeeping, on the CPU"),
     "pages": Subject("suites.pages.extend", "The allocator inside jit"),
     "scaling": Subject("suites.tokens.scaling", "Scaling and compile time"),
@@ -39,5 +40,6 @@ SUBJECTS = {
     "latent": Subject("suites.attention.latent", "Latent and sparse attention"),
     "decode_step": Subject("suites.attention.decode_step", "Whole decode step"),
     "serving": Subject("suites.serving.engine", "Serving"),
+    "sweep": Subject("suites.sweep.operations", "The sweep over shapes"),
 }
 """By their names on the command line."""

@@ -16,7 +16,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
 
 import jax
 
-from benchmarks import SUBJECTS
+from benchmarks import SUBJECTS, report
 from benchmarks.baselines import libraries, sglang
 from benchmarks.harness.data import on_gpu
 
@@ -94,6 +94,8 @@ def main() -> int:
                 arguments.json.write_text(json.dumps(run, indent=1) + "\n")
     if not rows:
         sys.exit(f"no row's name holds any of {arguments.match}")
+    if sweep := report.by_subject(rows).get("sweep"):
+        print("", *report.worst_shares(sweep), sep="\n")
     return 0 if all("result" in row and row["result"]["correct"] for row in rows) else 1
 
 

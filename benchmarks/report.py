@@ -3,9 +3,10 @@
 import argparse
 import json
 import re
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks import SUBJECTS
 from benchmarks.harness.results import CEILING, COMPETITORS, XLA, Result, duration
@@ -29,11 +30,15 @@ def read(paths: Sequence[Path]) -> Run:
     machines = sorted({f"{run['device']}, JAX {run['jax']}" for run in runs})
     if len(machines) > 1:
         raise ValueError(f"expected runs from one kind of machine, got {' and '.join(machines)}")
+    return Run(machines[0], by_subject(row for run in runs for row in run["rows"]))
+
+
+def by_subject(records: Iterable[dict[str, Any]]) -> dict[str, dict[str, Result | None]]:
     subjects: dict[str, dict[str, Result | None]] = {subject: {} for subject in SUBJECTS}
-    for row in (row for run in runs for row in run["rows"]):
-        result = Result.from_json(row["result"]) if "result" in row else None
-        subjects[row["subject"]][row["work"]] = result
-    return Run(machines[0], {subject: rows for subject, rows in subjects.items() if rows})
+    for record in records:
+        result = Result.from_json(record["result"]) if "result" in record else None
+        subjects[record["subject"]][record["work"]] = result
+    return {subject: rows for subject, rows in subjects.items() if rows}
 
 
 def markdown(run: Run) -> str:
@@ -42,8 +47,29 @@ def markdown(run: Run) -> str:
         "jaxkv is twice as fast; losses are in bold."
     ]
     for subject, rows in run.subjects.items():
-        lines += ["", f"### {SUBJECTS[subject].title}", "", *_table(rows)]
+        table = worst_shares if subject == "sweep" else _table
+        lines += ["", f"### {SUBJECTS[subject].title}", "", *table(rows)]
     return "\n".join(lines)
+
+
+def worst_shares(rows: dict[str, Result | None]) -> Iterator[str]:
+    """A line for each operation of the sweep, whose rows are named "operation: shape"."""
+    operations: dict[str, dict[str, Result | None]] = {}
+    for work, result in rows.items():
+        operation, shape = work.split(": ")
+        operations.setdefault(operation, {})[shape] = result
+    yield "| Operation | Shapes | Median share of the ceiling | Worst | With `SlowPathWarning` |"
+    yield "|---" * 5 + "|"
+    for operation, shapes in operations.items():
+        good = {shape: x for shape, x in shapes.items() if x and x.correct}
+        shares = sorted((x.speed(CEILING) or 0, shape) for shape, x in good.items())
+        fast = [(share, shape) for share, shape in shares if share and not good[shape].slow_path]
+        slow = [share for share, shape in shares if good[shape].slow_path]
+        worst = [f"**failed** ({shape})" for shape in shapes if shape not in good]
+        worst += [f"{share:.0%} ({shape})" for share, shape in fast[:3]]
+        median = f"{statistics.median(share for share, _ in fast):.0%}" if fast else ""
+        warned = f"{len(slow)}, at {slow[0]:.0%} to {slow[-1]:.0%}" if slow else ""
+        yield f"| {operation} | {len(shapes)} | {median} | {'; '.join(worst)} | {warned} |"
 
 
 def _table(rows: dict[str, Result | None]) -> Iterator[str]:

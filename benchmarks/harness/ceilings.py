@@ -1,4 +1,4 @@
-"""What the hardware can do: a large device copy, one large copy over the link, a trivial kernel."""
+"""What the hardware can do: large copies and matrix products, and a trivial kernel."""
 
 import functools
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.harness import native
-from benchmarks.harness.data import normal, size
+from benchmarks.harness.data import normal, relative_error, size
 from benchmarks.harness.results import Result, Row
 from benchmarks.harness.timing import SMALL_CALLS, time_reads, time_updates
 
@@ -21,6 +21,11 @@ def memory_seconds(nbytes: int) -> float:
 def link_seconds(nbytes: int, *, to_host: bool) -> float | None:
     """The least time to move that many bytes over the host link, measured now, as it drifts."""
     return _scaled(link_copy(to_host), nbytes) if native.available() else None
+
+
+def matrix_seconds(operations: int) -> float:
+    """The least time for that many bfloat16 multiplications and additions on the tensor cores."""
+    return matrix_product().seconds * operations / (2 * _matrix_size() ** 3)
 
 
 def launch_seconds() -> float | None:
@@ -39,6 +44,19 @@ def device_copy() -> Result:
         seconds = min(seconds, copy_seconds)
         correct &= bool(jnp.array_equal(target, source))
     return Result(seconds, correct, 2 * source.nbytes)
+
+
+@functools.cache
+def matrix_product() -> Result:
+    """XLA's product of two random bfloat16 matrices. Zeros draw less power, and run faster."""
+    a, b = (normal((_matrix_size(),) * 2, seed=seed) for seed in (0, 1))
+    seconds, [product] = time_reads(jnp.matmul, [(a, b)])
+    expected = (a[0, :, None].astype(jnp.float32) * b).sum(0)
+    return Result(seconds, bool(relative_error(product[0], expected) < 0.01))
+
+
+def _matrix_size() -> int:
+    return size(8192, tiny=32)
 
 
 def link_copy(to_host: bool) -> Result:
@@ -66,6 +84,7 @@ def _scaled(result: Result, nbytes: int) -> float:
 
 def run() -> Iterator[Row]:
     yield Row("Device copy, 1 GiB", device_copy)
+    yield Row("Product of two bfloat16 matrices, 8,192 square", matrix_product)
     if native.available():
         yield Row("cudaMemcpyAsync to the host, 128 MiB", functools.partial(link_copy, True))
         yield Row("cudaMemcpyAsync from the host, 128 MiB", functools.partial(link_copy, False))

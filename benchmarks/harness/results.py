@@ -49,6 +49,7 @@ class Result:
             ("cuDNN", "step alone", "8 us"). None stands for one that cannot be measured here.
         targets: The speeds to reach, each against one of `rivals`.
         tokens: Generated in that time, for a rate in place of the bandwidth.
+        slow_path: Whether the call gave a `SlowPathWarning`.
     """
 
     seconds: float
@@ -57,6 +58,7 @@ class Result:
     rivals: Mapping[str, float | None] = field(default_factory=dict)
     targets: Sequence[Target] = ()
     tokens: int | None = None
+    slow_path: bool = False
 
     @property
     def rate(self) -> str:
@@ -82,6 +84,7 @@ class Result:
             "rivals": dict(self.rivals),
             "targets": [target._asdict() for target in self.targets],
             "tokens": self.tokens,
+            "slow_path": self.slow_path,
         }
 
     @classmethod
@@ -96,6 +99,7 @@ class Result:
             if theirs is not None:
                 parts.append(f"{name} {duration(theirs)} ({theirs / self.seconds:.3f}x)")
         parts += [f"{_VERDICTS[self.meets(target)]}: {target.text}" for target in self.targets]
+        parts += ["SlowPathWarning"] * self.slow_path
         return " | ".join(parts if self.correct else ["WRONG RESULT", *parts])
 
 

@@ -41,7 +41,8 @@ def test_every_subject_measures_correct_rows(tmp_path):
     assert {row["subject"] for row in rows} == set(SUBJECTS)
     assert all(row["result"]["correct"] for row in rows)
     table = report.markdown(report.read([results]))
-    assert all(f"| {row['work']} |" in table for row in rows)
+    assert all(f"| {row['work'].split(':')[0]} |" in table for row in rows)
+    assert table.endswith(done.stdout[done.stdout.index("| Operation |") : -1])
 
 
 def test_targets_compare_speeds_and_times():
@@ -63,6 +64,20 @@ def test_report_shows_losses_and_failures(tmp_path):
     assert "| slow | 2.00 ms | 500 GB/s | **1.00 ms (0.50x)** |\n" in table
     assert "| wrong | **wrong result** |" in table
     assert "| broken | **failed** |" in table
+
+
+def test_the_sweep_reports_the_worst_shapes_apart_from_those_that_warn():
+    def result(share, correct=True, **fields):
+        return Result.from_json(Result(1, correct, rivals={CEILING: share}, **fields).to_json())
+
+    shares = {"a": 0.9, "b": 0.2, "c": 0.8, "d": 0.5, "e": 0.7}
+    rows = {f"Decodes: {shape}": result(share) for shape, share in shares.items()}
+    rows |= {"Decodes: f": result(0.1, slow_path=True), "Decodes: g": result(0.15, slow_path=True)}
+    rows |= {"Load: a": result(1, correct=False), "Load: b": None, "Load: c": result(0.6)}
+    assert list(report.worst_shares(rows))[2:] == [
+        "| Decodes | 7 | 70% | 20% (b); 50% (d); 70% (e) | 2, at 10% to 15% |",
+        "| Load | 3 | 60% | **failed** (a); **failed** (b); 60% (c) |  |",
+    ]
 
 
 def test_a_rate_of_tokens_reaches_the_report():

@@ -1,9 +1,10 @@
 """Sparse swap-in: 2,048 selected of a 4,096-entry hot buffer, with rows of 1,152 bytes.
 
 The selected positions are one run of the context, which suits SGLang's hash table best, or are
-scattered over 65,536. Their host slots are always random.
+scattered over 65,536, or lie evenly apart. Their host slots are always random.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -21,6 +22,7 @@ from benchmarks.suites.moves.pools import random_pool
 from jaxkv import sparse
 
 SPEC = jaxkv.CacheSpec.latent(block_size=1, format=jnp.bfloat16, width=576)
+RANDOM = "scattered positions"
 STEPS = 24
 """Enough that a miss is evicted before its next turn."""
 
@@ -58,11 +60,14 @@ def arrived(
     return worst_error(cache.arrays[0][slots.ravel()], tokens[sources.ravel()]) == 0
 
 
-def measure(requests: int, misses: int, scattered: bool, *targets: Target) -> Result:
-    entries, selected, length = size((4096, 2048, 65536), tiny=(16, 8, 128))
+def measure(
+    requests: int, misses: int, scattered: bool, *targets: Target, stride: int = 1
+) -> Result:
+    entries, selected, length = size((4096, 2048, 65536), tiny=(16, 8, 1024))
     misses = size(misses, tiny=min(misses, 2))
     host, tokens = host_pool()
     steps = selections(requests, selected, misses, length - 1 if scattered else None)
+    steps = [stride * step for step in steps]
     table = np.random.default_rng(1).integers(len(tokens), size=(requests, length), dtype=np.int32)
     rows, lengths = np.arange(requests, dtype=np.int32), np.full(requests, length, np.int32)
 
@@ -86,6 +91,13 @@ def measure(requests: int, misses: int, scattered: bool, *targets: Target) -> Re
     return Result(seconds, correct, nbytes, rivals, targets)
 
 
+def measure_stride(stride: int) -> Result:
+    """Evenly spaced positions can crowd into few buckets of a hash table."""
+    result, random = measure(8, 0, False, stride=stride), measure(8, 0, True)
+    rivals = {SGLANG: result.rivals[SGLANG], RANDOM: random.seconds}
+    return dataclasses.replace(result, rivals=rivals, targets=[within(RANDOM, 1.3)])
+
+
 def run() -> Iterator[Row]:
     speeds = {1: 2, 8: 1.4, 64: LEVEL}
 
@@ -98,3 +110,6 @@ def run() -> Iterator[Row]:
     yield from (row(requests, misses) for misses in (0, 100) for requests in speeds)
     yield row(64, 0, scattered=True)
     yield row(8, 100, scattered=True)
+    for stride in (5, 13, 16):
+        work = f"Swap-in, 8 requests, no misses, positions {stride} apart"
+        yield Row(work, functools.partial(measure_stride, stride))

@@ -1,0 +1,1 @@
+"""Each operation over many shapes, to find those at which it falls far below the ceiling."""
