@@ -84,6 +84,8 @@ wheel: $(TOOLCHAIN)/installed
 	  LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL" \
 	  JAXKV_CUDA=ON JAXKV_CUDA_ARCHITECTURES= \
 	  python -m build -C wheel.py-api=cp312 --outdir build/wheel
+	python -m zipfile --extract build/wheel/*.whl build/wheel/files
+	test -z "$$(patchelf --print-rpath build/wheel/files/jaxkv/*.so)"
 	auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir dist build/wheel/*.whl
 
 # The suite on the wheel in dist/, in a fresh environment of PYTHON's.
@@ -102,10 +104,12 @@ $(VENV)/installed: $(VENV)/built
 	$(BIN)/pip install "jaxkv[test,lint]"
 	touch $@
 
+# The compiler's `specs` file would make the wheel search this folder for libraries, on every machine.
 $(TOOLCHAIN)/installed:
 	rm -rf $(TOOLCHAIN)
 	micromamba create --yes --quiet --prefix $(TOOLCHAIN) --override-channels --channel conda-forge \
 	  gxx_impl_linux-64=13 sysroot_linux-64=2.28 python=3.12 pip
+	rm $(TOOLCHAIN)/lib/gcc/*/*/specs
 	$(TOOLCHAIN)/bin/pip install auditwheel build patchelf
 	touch $@
 
