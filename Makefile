@@ -92,6 +92,7 @@ wheel: $(TOOLCHAIN)/installed
 test-wheel:
 	$(PYTHON) -m venv --clear build/test-wheel
 	build/test-wheel/bin/pip install "$$(ls dist/jaxkv-*.whl)[test,$(EXTRAS)]"
+	build/test-wheel/bin/python -I -c "import jaxkv; print(jaxkv.build_info())"
 	$(MAKE) test VENV=build/test-wheel -o build/test-wheel/installed
 
 $(VENV)/built: $(SOURCES)
