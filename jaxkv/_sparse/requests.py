@@ -1,7 +1,5 @@
 """New hot buffers, and each request's row of one. All of it is plain JAX."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -37,14 +35,18 @@ def reset(hot: HotBuffer, requests: Indices, lengths: Indices) -> HotBuffer:
     count = _count(hot.tokens.shape[-1])
     held = jnp.where(lengths[:, None] <= len(count), count[None], -1)
 
-    def put(state: jax.Array, rows: jax.Array) -> jax.Array:
-        sharding = jax.typeof(state).sharding
-        split: Any = {"out_sharding": sharding} if any(sharding.spec) else {}
+    def set_rows(state: jax.Array, rows: jax.Array, ids: jax.Array, live: jax.Array) -> jax.Array:
         # A minimum and then a maximum set a live row, and leave the one that padding names alone.
         limits, rows = jnp.iinfo(state.dtype), rows.astype(state.dtype)
         upper, lower = (jnp.where(live[:, None], rows, x) for x in (limits.max, limits.min))
-        state = state.at[..., ids, :].min(upper, **split)
-        return state.at[..., ids, :].max(lower, **split)
+        return state.at[..., ids, :].min(upper).at[..., ids, :].max(lower)
+
+    def put(state: jax.Array, rows: jax.Array) -> jax.Array:
+        sharding = jax.typeof(state).sharding
+        if not any(sharding.spec):
+            return set_rows(state, rows, ids, live)
+        # In JAX 0.10.0, `min` and `max` take no `out_sharding` of their own.
+        return jax.sharding.auto_axes(set_rows, out_sharding=sharding)(state, rows, ids, live)
 
     return hot._replace(tokens=put(hot.tokens, held), lru=put(hot.lru, count[None]))
 
