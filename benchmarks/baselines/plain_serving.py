@@ -1,7 +1,7 @@
 """A serving step's cache and attention without jaxkv: XLA's scatter, and cuDNN.
 
-JAX has no attention for a flat batch over pages, so this relies on how the example's scheduler
-fills one: decodes come first, and only the last row may have more than one token.
+JAX has no attention for a flat batch over pages. So the decodes take one call, and the few chunks
+of prompts are padded into a batch of their own.
 """
 
 from typing import Any, NamedTuple
@@ -23,17 +23,26 @@ class Step(NamedTuple):
     starts: jax.Array  # [B + 1]
     positions: jax.Array  # [N]
     slots: jax.Array  # [N], and negative for padding
+    rows: jax.Array  # [N]
+    chunks: jax.Array  # the rows that have several tokens, then B
 
     @classmethod
     def of(
-        cls, tables: jax.Array, lengths: jax.Array, starts: jax.Array, block: int, num_tokens: int
+        cls,
+        tables: jax.Array,
+        lengths: jax.Array,
+        starts: jax.Array,
+        block: int,
+        num_tokens: int,
+        max_prompts: int,
     ) -> "Step":
         tokens = jnp.arange(num_tokens)
         rows = (tokens[:, None] >= starts[1:-1]).sum(1)
         positions = jnp.where(tokens < starts[-1], lengths[rows] + tokens - starts[rows + 1], -1)
         slots = tables[rows, positions // block] * block + positions % block
         slots = jnp.where(positions < 0, -1, slots)
-        return cls(tables.clip(0), lengths, starts, positions, slots)
+        [chunks] = jnp.nonzero(jnp.diff(starts) > 1, size=max_prompts, fill_value=len(tables))
+        return cls(tables.clip(0), lengths, starts, positions, slots, rows, chunks)
 
 
 def attention(
@@ -52,17 +61,18 @@ def attention(
         for pool, new in zip(pools, (k, qkv[2]), strict=True)
     )
     tables, counts = step.tables + layer * blocks, jnp.diff(step.starts)
-    output = _decode(q[:rows], keys, values, tables, jnp.where(counts == 1, step.lengths, 1))
+    lengths = jnp.where(counts == 1, step.lengths, 1)
+    output = _decode(_take(q, step.starts[:-1]), keys, values, tables, lengths)[step.rows]
     if len(q) > rows:
-        row = jnp.maximum((counts > 0).sum() - 1, 0)  # Also the index of its first token.
-        past = [plain.gather(pool, tables[row][None]) for pool in (keys, values)]
-        new = [jnp.roll(x, -row, axis=0)[None] for x in (q, k, qkv[2])]
-        chunk = _chunk(new, past, counts[row], step.lengths[row] - counts[row])
-        output = jnp.concatenate([output, jnp.zeros_like(q[rows:])])
-        tokens = jnp.arange(len(q))[:, None, None]
-        output = jnp.where(tokens < row, output, jnp.roll(chunk, row, axis=0))
+        past = [plain.gather(pool, _take(tables, step.chunks)) for pool in (keys, values)]
+        chunks = _chunks(step, (q, k, qkv[2]), past)
+        output = jnp.where(counts[step.rows, None, None] > 1, chunks, output)
     output = jnp.where(step.positions[:, None, None] < 0, 0, output)
     return (keys.reshape(pools[0].shape), values.reshape(pools[1].shape)), output
+
+
+def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
+    return array.at[indices].get(mode="clip")
 
 
 def _decode(
@@ -73,21 +83,30 @@ def _decode(
     return plain.with_paged_cudnn(query[:, None], keys, values, tables, lengths)[:, 0]
 
 
-def _chunk(
-    qkv: list[jax.Array], past_kv: list[jax.Array], count: jax.Array, past: jax.Array
-) -> jax.Array:
-    """cuDNN's causal mask starts at the first key, so the chunk and its past take a call each."""
-    own, own_lse = _dense(qkv, (count, count), causal=True)
-    old, old_lse = _dense([qkv[0], *past_kv], (count, past), causal=False)
-    share = jnp.where(past > 0, jax.nn.sigmoid(old_lse - own_lse), 0)[..., None]
-    return (share * old + (1 - share) * own).astype(qkv[0].dtype)[0]
+def _chunks(step: Step, qkv: tuple[jax.Array, ...], past_kv: list[jax.Array]) -> jax.Array:
+    """cuDNN's causal mask starts at the first key, so chunks and their pasts take a call each."""
+    tokens, counts = jnp.arange(len(step.rows)), jnp.diff(step.starts)
+    count, past = (
+        x.at[step.chunks].get(mode="fill", fill_value=0) for x in (counts, step.lengths - counts)
+    )
+    padded = [_take(x, step.starts[step.chunks, None] + tokens) for x in qkv]
+    chunk = (step.rows[:, None] == step.chunks).argmax(1)
+    own, own_lse, old, old_lse = (
+        x[chunk, tokens - step.starts[step.rows]]
+        for x in (
+            *_dense(padded, (count, count), causal=True),
+            *_dense([padded[0], *past_kv], (count, past), causal=False),
+        )
+    )
+    share = jnp.where(past[chunk, None] > 0, jax.nn.sigmoid(old_lse - own_lse), 0)[..., None]
+    return (share * old + (1 - share) * own).astype(qkv[0].dtype)
 
 
 def _dense(
     qkv: list[jax.Array], counts: tuple[jax.Array, jax.Array], causal: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The output and its lse. JAX's public call rounds the lse to the query's dtype."""
-    (query, key, value), lengths = qkv, [jnp.maximum(x, 1)[None] for x in counts]
+    (query, key, value), lengths = qkv, [jnp.maximum(x, 1) for x in counts]
     if not on_gpu():
         return jax.nn.dot_product_attention(
             *(x.astype(jnp.float32) for x in qkv),

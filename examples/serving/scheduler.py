@@ -16,8 +16,9 @@ class Limits:
     table_width: int  # blocks of the longest sequence
     block_size: int = 16
     batch_size: int = 4  # sequences in a step
-    mixed_sizes: tuple[int, ...] = (36,)  # tokens in a step that has a chunk of a prompt
+    mixed_sizes: tuple[int, ...] = (36,)  # tokens in a step that has chunks of prompts
     num_host_blocks: int = 0
+    max_prompts: int = 2  # sequences that have a chunk in one step
 
     def __post_init__(self) -> None:
         if min(self.mixed_sizes, default=0) <= self.batch_size:
@@ -33,8 +34,8 @@ class Limits:
 
     @property
     def max_new_blocks(self) -> int:
-        """In a step, one sequence starts and the others grow by a block. This bounds the moves."""
-        return self.table_width + self.batch_size - 1
+        """In a step, some sequences start and the others grow by a block. This bounds the moves."""
+        return self.max_prompts * (self.table_width - 1) + self.batch_size
 
     def blocks_for(self, num_tokens: int) -> int:
         return math.ceil(num_tokens / self.block_size)
@@ -47,6 +48,10 @@ class Sequence:
     max_length: int
     num_saved: int  # leading tokens whose blocks are in files
     num_cached: int = 0
+
+    @property
+    def num_unread(self) -> int:
+        return len(self.tokens) - self.num_cached
 
     @property
     def completion(self) -> list[int]:
@@ -111,24 +116,25 @@ class Scheduler:
         return sequence
 
     def plan(self) -> Plan:
-        """A token for each sequence, or a chunk for the one that is still reading its prompt."""
-        decoding = all(s.num_cached + 1 == len(s.tokens) for s in self.running)
-        if decoding and self.waiting and len(self.running) < self.limits.batch_size:
-            self._admit(self.waiting[0])
+        """A token for each sequence. Those that are still reading prompts fill the step."""
+        for _ in range(self.limits.max_prompts - sum(s.num_unread > 1 for s in self.running)):
+            if not (self._has_room() and self.waiting and self._admit(self.waiting[0])):
+                break
         while not all(self.pool.reserve(s, len(s.tokens)) for s in self.running):
             # The youngest gives way. Its full blocks stay cached, on the device or on the host.
             self.waiting.appendleft(self.running.pop())
             self.pool.release(self.waiting[0])
         offload, restore = self.pool.take_moves()
         plan, restoring = Plan(offload=offload, restore=restore), set(restore[1])
-        chunk_size = max(self.limits.mixed_sizes) - (len(self.running) - 1)
+        spare = max(self.limits.mixed_sizes) - len(self.running)
         for sequence in self.running:
             start, table = sequence.num_cached, self.pool.table(sequence)
             if start < sequence.num_saved:
                 plan.loads.append(Row(sequence, range(start, sequence.num_saved), table))
             elif not restoring or restoring.isdisjoint(table):  # A restore lands after the step.
-                stop = min(start + chunk_size, len(sequence.tokens))
-                plan.rows.append(Row(sequence, range(start, stop), table))
+                count = min(1 + spare, sequence.num_unread)
+                plan.rows.append(Row(sequence, range(start, start + count), table))
+                spare -= count - 1
         return plan
 
     def finish(self, plan: Plan, next_tokens: list[int]) -> None:
@@ -151,13 +157,20 @@ class Scheduler:
                 self.running.remove(sequence)
                 self.pool.release(sequence)
 
-    def _admit(self, sequence: Sequence) -> None:
+    def _has_room(self) -> bool:
+        if any(sequence.num_cached < sequence.num_saved for sequence in self.running):
+            return False  # The next prompt may share the blocks that are about to be loaded.
+        unread = sum(sequence.num_unread for sequence in self.running)
+        return len(self.running) < self.limits.batch_size and unread < max(self.limits.mixed_sizes)
+
+    def _admit(self, sequence: Sequence) -> bool:
         """Starts it, if it fits and leaves a block for each running sequence to grow into."""
         sequence.num_cached = self.pool.admit(sequence, sequence.tokens)
         hits = self.limits.blocks_for(sequence.num_cached)
         needed = self.limits.blocks_for(len(sequence.tokens)) - hits
         if needed + len(self.running) > self.pool.num_free:
             self.pool.release(sequence)
-        else:
-            self.stats.reused += hits
-            self.running.append(self.waiting.popleft())
+            return False
+        self.stats.reused += hits
+        self.running.append(self.waiting.popleft())
+        return self.pool.reserve(sequence, len(sequence.tokens))

@@ -74,7 +74,7 @@ def test_engine_equals_a_dense_pass_and_compiles_two_sizes(weights, request, cap
         texts, max_tokens, limits = generate.PROMPTS[:4], 12, Limits(21, 14, 4, 3, (34,), 42)
     else:
         model, tokenizer = random_llama(np.float32), ByteTokenizer()
-        texts, max_tokens, limits = generate.PROMPTS, 48, Limits(16, 8, num_host_blocks=32)
+        texts, max_tokens, limits = generate.PROMPTS, 48, Limits(15, 8, num_host_blocks=32)
     engine.step.clear_cache()
     server = engine.Engine(model, limits)
     with jax.log_compiles():
@@ -82,6 +82,7 @@ def test_engine_equals_a_dense_pass_and_compiles_two_sizes(weights, request, cap
     assert compilations(caplog)["step"] == 2
     sizes = [[len(row.positions) for row in plan.rows] for plan in plans if plan.rows]
     assert any(min(counts) == 1 < max(counts) for counts in sizes)
+    assert any(sum(count > 1 for count in counts) == 2 for counts in sizes)
     stats = server.scheduler.stats
     assert stats.reused and stats.offloaded and stats.restored
     assert any(plan.rows and plan.offload[0] and plan.restore[0] for plan in plans)
@@ -128,7 +129,7 @@ def test_a_later_engine_loads_the_blocks_that_its_prompts_begin_with(tmp_path, c
     assert compilations(caplog)["step"] == 2
 
     # A block that is already in the pool is not read again.
-    server = engine.Engine(model, limits, folder=tmp_path)
+    server = engine.Engine(model, dataclasses.replace(limits, max_prompts=1), folder=tmp_path)
     assert_dense_tokens(model, serve(server, prompts, 20)[0])
     assert server.scheduler.stats.loaded == 1 + 2 + 2 + 2
 
@@ -152,11 +153,11 @@ def test_scheduler_never_loses_a_token_or_a_block(seed):
     """Plays random plans on pools whose entries name the prefix that was cached there."""
     rng, totals = np.random.default_rng(seed), collections.Counter()
     for _ in range(50):
-        size, batch_size, chunk_size = rng.integers(1, 6, 3).tolist()
+        size, batch_size, chunk_size, prompts = rng.integers(1, 6, 4).tolist()
         width = -(-24 // size)
         blocks, host_blocks = width + int(rng.integers(width)), int(rng.integers(3)) * width
         sizes = batch_size + 1, batch_size + chunk_size
-        limits = Limits(blocks, width, size, batch_size, sizes, host_blocks)
+        limits = Limits(blocks, width, size, batch_size, sizes, host_blocks, prompts)
         scheduler = Scheduler(limits, stop_tokens=(9,), reuse=rng.random() < 0.9)
         for _ in range(8):
             prompt = rng.integers(2, size=rng.integers(1, 13)).tolist()
@@ -167,7 +168,9 @@ def test_scheduler_never_loses_a_token_or_a_block(seed):
             plan = scheduler.plan()
             assert plan.rows or plan.restore[0] or plan.loads
             counts = [len(row.positions) for row in plan.rows]
-            assert all(count == 1 for count in counts[:-1])
+            chunks = sum(count > 1 for count in counts)
+            assert chunks <= prompts
+            totals.update(steps_with_several_chunks=chunks > 1)
             batch = engine.Batch.of(plan, limits, limits.step_size(counts))
             assert {x.shape[-1] for x in batch[-3:]} == {limits.max_new_blocks}
             move(device, host, batch.offload)

@@ -41,7 +41,8 @@ class PlainLlama(Llama):
         lengths: jax.Array,
         starts: jax.Array,
     ) -> tuple[jaxkv.Cache, jax.Array]:
-        step = plain_serving.Step.of(tables, lengths, starts, cache.spec.block_size, len(tokens))
+        sizes = cache.spec.block_size, len(tokens), workload.limits().max_prompts
+        step = plain_serving.Step.of(tables, lengths, starts, *sizes)
 
         def attention(cache: jaxkv.Cache, *arguments: Any) -> tuple[jaxkv.Cache, jax.Array]:
             pools, output = plain_serving.attention(step, cache.arrays, *arguments)
