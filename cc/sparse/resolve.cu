@@ -34,11 +34,13 @@ struct Table {
   // Returns the cell. Without `Insert`, an absent position gives -1.
   template <bool Insert>
   __device__ int32_t offer(uint32_t position, int32_t offered) const {
-    const uint32_t step = 8 * position + 4;  // an odd number of cells
-    uint32_t cell = (position * 0x9E3779B1u >> (30 - bits)) - step;
+    // A run of positions has no collisions at the first probe. Later probes follow a full-period
+    // generator: with a fixed step, evenly spaced positions would make chains of hundreds.
+    uint32_t hash = position * 0x9E3779B1u, cell;
     int32_t found;
     do {
-      cell = (cell + step) & ((4 << bits) - 4);
+      cell = hash >> (32 - bits) << 2;
+      hash = hash * 0x915F77F5u + 1;
       found = Insert ? atomicCAS(key(cell), kEmpty, position) : *key(cell);
     } while (found != position && found != kEmpty);
     if (!Insert && found == kEmpty) return -1;
