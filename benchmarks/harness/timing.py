@@ -25,6 +25,8 @@ SMALL_CALLS = 256
 """Calls in one program for kernels of a microsecond or two."""
 
 _SHORT_SECONDS = 8e-3
+_LONG_SECONDS = 0.1
+"""A launch of this length is timed once."""
 
 
 def time_updates(
@@ -89,7 +91,9 @@ def time_launches(launch: Callable[[], object], wait: Callable[[], object]) -> f
     sample(1)  # Compiles.
     if not on_gpu():
         return sample(1)[0]
-    sample(2)  # Records the graph.
+    if sample(1)[0] > _LONG_SECONDS:
+        return sample(1)[0]
+    sample(1)  # The graph is recorded by now.
     seconds, _ = sample(2)
     # Fewer than the 32 programs in flight at which JAX blocks the caller.
     launches = min(max(round(4 * _SHORT_SECONDS / seconds), 2), 24)
