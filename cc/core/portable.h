@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <stdexcept>
 #include <string>
 
@@ -28,8 +29,14 @@ namespace jaxkv {
 // The CUDA stream to enqueue on. The CPU back end ignores it.
 using Stream = void*;
 
-// Of the CUDA back end alone: throws if the driver is too old for this build.
+// In place of a stream: load the kernels, set their attributes and make streams, but enqueue
+// nothing.
+inline const Stream kLoadOnly = const_cast<Stream*>(&kLoadOnly);
+
+// These two are of the CUDA back end alone. This one throws if the driver is too old for the build.
 void require_driver();
+// Calls `load`, unless it has already succeeded for that `call` on the current device.
+void load_once(uint64_t call, const std::function<void()>& load);
 
 [[noreturn]] inline void malformed(const std::string& what) {
   throw std::invalid_argument("malformed plan: " + what);

@@ -18,7 +18,7 @@ template <class... Parameters, class... Arguments>
 void launch_clusters(dim3 shape, bool early, void (*kernel)(Parameters...), Grid grid,
                      Stream stream, const Arguments&... arguments) {
   if (shape.x * shape.y == 1) return launch_with(early, kernel, grid, stream, arguments...);
-  allow_shared(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
+  if (!prepare_launch(reinterpret_cast<const void*>(kernel), grid.shared_bytes, stream)) return;
   cudaLaunchAttribute options[] = {{cudaLaunchAttributeClusterDimension},
                                    {cudaLaunchAttributeProgrammaticStreamSerialization}};
   options[0].val.clusterDim = {shape.x, shape.y, 1};

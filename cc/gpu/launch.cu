@@ -1,5 +1,4 @@
-#include <mutex>
-
+#include "gpu/device.h"
 #include "gpu/launch.h"
 
 namespace jaxkv {
@@ -8,7 +7,7 @@ void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next call would report it again
   std::string message = cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice) {
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
     message += ". This build serves compute capabilities " JAXKV_CUDA_ARCHITECTURES
                "; reinstall with JAXKV_CUDA_ARCHITECTURES set to this GPU's";
   }
@@ -39,12 +38,19 @@ int attribute(cudaDeviceAttr name) {
 
 void allow_shared(const void* kernel, size_t bytes) {
   if (bytes <= 32 << 10) return;
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(this_device().mutex);
   cudaFuncAttributes now;
   check(cudaFuncGetAttributes(&now, kernel));
   if (bytes <= size_t(now.maxDynamicSharedSizeBytes)) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
+
+bool prepare_launch(const void* kernel, size_t shared_bytes, Stream stream) {
+  allow_shared(kernel, shared_bytes);
+  if (stream != kLoadOnly) return true;
+  cudaFuncAttributes unused;
+  check(cudaFuncGetAttributes(&unused, kernel));  // which loads it
+  return false;
 }
 
 }  // namespace jaxkv

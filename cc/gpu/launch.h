@@ -34,10 +34,13 @@ uint32_t resident_blocks(Kernel kernel, uint32_t threads, size_t shared_bytes) {
   return each * multiprocessors();
 }
 
+// Returns whether to launch the kernel, which for `kLoadOnly` it only loads.
+bool prepare_launch(const void* kernel, size_t shared_bytes, Stream stream);
+
 template <class... Parameters, class... Arguments>
 void launch_with(bool early, void (*kernel)(Parameters...), Grid grid, Stream stream,
                  const Arguments&... arguments) {
-  allow_shared(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
+  if (!prepare_launch(reinterpret_cast<const void*>(kernel), grid.shared_bytes, stream)) return;
   cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{grid.blocks,       grid.threads,

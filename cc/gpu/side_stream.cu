@@ -1,6 +1,4 @@
-#include <map>
-#include <mutex>
-
+#include "gpu/device.h"
 #include "gpu/launch.h"
 #include "gpu/side_stream.h"
 #include "moves/params.h"
@@ -8,42 +6,39 @@
 namespace jaxkv {
 namespace {
 
-// Lives as long as the process: CUDA may be shut down before a destructor would run.
-struct SideStream {
-  cudaStream_t stream;
-  cudaEvent_t event;
-
-  SideStream() {
+// Makes the device's side stream and its event, if this is their first use.
+std::unique_lock<std::mutex> lock_side_stream(Device& device) {
+  std::unique_lock lock(device.mutex);
+  if (!device.event) check(cudaEventCreateWithFlags(&device.event, cudaEventDisableTiming));
+  if (!device.side_stream) {
     // At the highest priority, its few blocks need not wait behind a step's many.
     int lowest, highest;
     check(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
-    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest));
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    check(cudaStreamCreateWithPriority(&device.side_stream, cudaStreamNonBlocking, highest));
   }
+  return lock;
+}
 
-  // A wait refers to the latest record before it, so one event serves every hand-over.
-  void order(Stream first, Stream then) const {
-    check(cudaEventRecord(event, static_cast<cudaStream_t>(first)));
-    check(cudaStreamWaitEvent(static_cast<cudaStream_t>(then), event));
-  }
-};
-
-std::mutex mutex;
-std::map<int, SideStream> by_device;
+// A wait refers to the latest record before it, so one event serves every hand-over.
+void order(const Device& device, Stream first, Stream then) {
+  check(cudaEventRecord(device.event, static_cast<cudaStream_t>(first)));
+  check(cudaStreamWaitEvent(static_cast<cudaStream_t>(then), device.event));
+}
 
 }  // namespace
 
-void beside(Stream stream, const std::function<void(Stream)>& enqueue) {
-  std::lock_guard lock(mutex);
-  const SideStream& side = by_device[current_device()];
-  side.order(stream, side.stream);
-  enqueue(side.stream);
+Stream beside(Stream stream) {
+  Device& device = this_device();
+  const auto lock = lock_side_stream(device);
+  if (stream == kLoadOnly) return stream;
+  order(device, stream, device.side_stream);
+  return device.side_stream;
 }
 
 void join(Stream stream) {
-  std::lock_guard lock(mutex);
-  const SideStream& side = by_device[current_device()];
-  side.order(side.stream, stream);
+  Device& device = this_device();
+  const auto lock = lock_side_stream(device);
+  if (stream != kLoadOnly) order(device, device.side_stream, stream);
 }
 
 }  // namespace jaxkv

@@ -1,13 +1,11 @@
 // One private stream for each device, on which work runs beside XLA's.
 #pragma once
 
-#include <functional>
-
 #include "core/portable.h"
 
 namespace jaxkv {
 
-// Calls `enqueue` with the side stream, which first waits for all that `stream` holds so far.
-void beside(Stream stream, const std::function<void(Stream)>& enqueue);
+// The side stream, which now waits for all that `stream` holds so far.
+Stream beside(Stream stream);
 
 }  // namespace jaxkv

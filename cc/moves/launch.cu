@@ -24,6 +24,7 @@ void run(const Move& move, Stream stream) {
 }
 
 void copy_bytes(char* target, const char* source, int64_t bytes, Stream stream) {
+  if (stream == kLoadOnly) return;
   check(
       cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)));
 }
@@ -32,7 +33,7 @@ void fork(const Move& move, Stream stream) {
   // Writes that outrun the link queue up in the GPU, where they hold up the step's own memory
   // traffic. So they are paced, with just enough of them under way to fill PCIe 5.
   const bool out = move.to_host;
-  beside(stream, [&](Stream side) { run_tiled(move, 4, out ? 20 : 24, out, side); });
+  run_tiled(move, 4, out ? 20 : 24, out, beside(stream));
 }
 
 }  // namespace jaxkv

@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kQuantizeThreads)
 
 void index_blocks(const BlockIndex& index, Indices slots, Stream stream) {
   uint32_t blocks = ceil_div(index.rows, kQuantizeThreads);
-  if (blocks > 1)
+  if (blocks > 1 && stream != kLoadOnly)
     check(cudaMemsetAsync(index.data, 0xFF, index.bytes(), static_cast<cudaStream_t>(stream)));
   launch(index_kernel, {blocks, kQuantizeThreads}, stream, index, slots);
 }

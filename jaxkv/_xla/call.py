@@ -1,5 +1,6 @@
 """A call to a handler, and its plan as the named attributes that the handler reads."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from jaxkv._cache.buffer import Buffer
 
-VERSION = 2
+VERSION = 3
 """`kPlanVersion` in cc/xla/module.cc. Exported programs carry their plans between releases."""
 
 
@@ -53,3 +54,8 @@ def attributes(plan: Any, place: Callable[[Buffer], int]) -> Any:
     if isinstance(plan, float):
         return np.float32(plan)
     return str(plan) if plan is None or isinstance(plan, np.dtype) else plan
+
+
+def digest(attributes: Any) -> np.int64:
+    """What a handler knows a plan by, so that it loads that plan's kernels only once."""
+    return np.frombuffer(hashlib.sha256(repr(attributes).encode()).digest(), np.int64)[0]

@@ -15,7 +15,7 @@ from jax.interpreters import ad, mlir
 from jaxkv._cache.buffer import Buffer
 from jaxkv._cache.cache import UNPINNED, UNPINNED_MESSAGE, on_host
 from jaxkv._xla import native, sharding, unstable
-from jaxkv._xla.call import VERSION, Call, SlowPathWarning, attributes
+from jaxkv._xla.call import VERSION, Call, SlowPathWarning, attributes, digest
 
 
 class Signature(NamedTuple):
@@ -153,7 +153,7 @@ class Operation:
         )
         ctx = ctx.replace(avals_in=avals_in, avals_out=avals_out)
         plan = attributes(call.plan, place.__getitem__)
-        named = {"version": VERSION, "in_place": len(updated), "plan": plan}
+        named = {"version": VERSION, "in_place": len(updated), "plan": plan, "digest": digest(plan)}
         known |= zip(outputs, rule(ctx, *(known[x] for x in inputs), **named))
         return [known[x] for x in results]
 

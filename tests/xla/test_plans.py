@@ -111,6 +111,26 @@ def test_a_malformed_plan_is_refused(words, changes):
         copy_with(**changes)
 
 
+@pytest.mark.gpu
+def test_a_call_is_prepared_before_its_program_starts_but_does_nothing_then(monkeypatch):
+    """The call is in a branch that is not taken, so only the initialize stage can read its plan."""
+
+    def skipped(source, **attributes):
+        attributes["digest"] = call.digest(attributes)
+        copy = jax.ffi.ffi_call("jaxkv_move", jax.typeof(source), input_output_aliases={0: 0})
+        program = jax.jit(
+            lambda x, taken: jax.lax.cond(
+                taken, lambda x: copy(x, **frozen(attributes)), lambda x: x, x
+            )
+        )
+        return np.asarray(program(source, False))
+
+    monkeypatch.setitem(globals(), "run_move", skipped)
+    np.testing.assert_array_equal(copy_with(rows=1, base=16), np.arange(64))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="outside its buffer"):
+        copy_with(rows=5)
+
+
 def test_a_plan_of_bare_integers_says_to_export_again():
     with pytest.raises(jax.errors.JaxRuntimeError, match="export the program again"):
         run_move(np.zeros(4, np.uint8), plan=np.array([1, 4], np.int64), in_place=np.uint32(0))
