@@ -60,6 +60,12 @@ def delayed_forks():
 
 
 @pytest.fixture
+def small_stages(monkeypatch):
+    """Has every copy within a cache look for overlap, and stage one layer at a time."""
+    monkeypatch.setattr("jaxkv._moves.execute.STAGE_BYTES", 1)
+
+
+@pytest.fixture
 def rng(request):
     """A generator seeded by the test's name."""
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))

@@ -27,6 +27,7 @@ Move read_move(Plan& plan) {
   move.source = plan.record("source", read_selection);
   move.target = plan.record("target", read_selection);
   move.fill = plan.flag("fill");
+  move.staged = plan.flag("staged");
   move.from_host = plan.flag("from_host");
   move.to_host = plan.flag("to_host");
   move.regions = plan.list("regions", read_region);

@@ -19,7 +19,7 @@ int64_t words_of(const Move& move) {
 void run(const Move& move, Stream stream) {
   bool small = words_of(move) <= int64_t{multiprocessors()} * 2048;
   if (run_contiguous(move, small, stream)) return;
-  uint32_t blocks = (move.from_host || move.to_host) && !small ? kLinkBlocks : kMaxIndex;
+  uint32_t blocks = (move.from_host || move.to_host) && !small ? kLinkBlocks : kMaxBlocks;
   run_tiled(move, small ? 1 : 4, blocks, false, stream);
 }
 

@@ -52,7 +52,8 @@ struct Selection {
 struct Move {
   uint32_t rows;
   Selection source, target;
-  bool fill;  // a row with no source is written as zeros, not skipped
+  bool fill;    // a row with no source is written as zeros, not skipped
+  bool staged;  // a source row that has no target may never have been written, so is not read
   bool from_host, to_host;
   std::vector<Region> regions;
 };

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxkv._cache import arguments
 from jaxkv._cache.arguments import Indices
-from jaxkv._moves import execute, primitives
+from jaxkv._moves import execute, primitives, within
 from jaxkv._moves.primitives import CacheSlice
 from jaxkv._moves.transfer import Caches, Layers, Side, Target, prepare
 from jaxkv._xla import checks
@@ -32,8 +32,8 @@ def copy_blocks(
     """Copies blocks within a cache, in all layers, as if every source were read before any write.
 
     Args:
-        disjoint: Your promise that no destination is also a source. It allows a single pass, with
-            no scratch.
+        disjoint: Your promise that no destination is also a source. It saves the scratch, and
+            the search for such pairs.
     """
     return _copy(cache, src_blocks, dst_blocks, True, disjoint)
 
@@ -75,6 +75,7 @@ def transfer_tokens(
 def _copy(cache: Any, src: Indices, dst: Indices, blocks: bool, disjoint: bool) -> Any:
     side = Side("cache", cache)
     copy = prepare(side, side, src, dst, blocks=blocks)
-    if disjoint:
-        checks.disjoint(copy.src, copy.dst)
-    return execute.run(copy, disjoint)
+    if not disjoint:
+        return within.copy(copy)
+    checks.disjoint(copy.src, copy.dst)
+    return execute.run(copy, disjoint=True)

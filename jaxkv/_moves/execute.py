@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from jaxkv._cache.cache import Cache, on_host
 from jaxkv._moves import primitives
-from jaxkv._moves.primitives import CacheSlice
 from jaxkv._moves.transfer import Access, Group, LayerPair, Transfer
 from jaxkv._xla.sharding import ByHead
 
@@ -38,13 +37,11 @@ def run(transfer: Transfer, disjoint: bool = False) -> Any:
     """The new target. Every source is read before any write, unless they are `disjoint`."""
     # In one pass, these would take a call for each pair of a read and a write.
     many_to_many = any(len(x.reads) > 1 and len(x.writes) > 1 for x in transfer.groups)
-    if transfer.source is transfer.target and not disjoint:
-        _copy_in_stages(transfer)
-    elif many_to_many or (not disjoint and _reads_a_target(transfer)):
+    if many_to_many or (not disjoint and _reads_a_target(transfer)):
         for group in staged_groups(transfer):
             write(transfer, group, read(transfer, group), destinations(transfer, group))
     else:
-        for group in _split_into_calls(transfer):
+        for group in split_into_calls(transfer):
             for accesses in itertools.product(*group):
                 _in_one_pass(transfer, *accesses)
     return transfer.target.result()
@@ -53,7 +50,7 @@ def run(transfer: Transfer, disjoint: bool = False) -> Any:
 def staged_groups(transfer: Transfer) -> list[Group]:
     """The transfer's groups, each of which is to go through rows of its own."""
     if len(transfer.groups) <= 1:
-        return _split_into_calls(transfer)
+        return split_into_calls(transfer)
     # A traced layer picks at most one of these groups, so those with like rows can share them.
     merged: dict[Any, tuple[dict[int, Access], dict[int, Access]]] = {}
     for group in transfer.groups:
@@ -67,10 +64,13 @@ def staged_groups(transfer: Transfer) -> list[Group]:
 def read(transfer: Transfer, group: Group, **options: bool) -> list[jax.Array]:
     """The group's rows. The first read makes them, and any others write into them."""
     rows: list[jax.Array] = []
+    # With these settings, JAX may look at every byte of the rows.
+    staged = not any(jax.config.values[x] for x in ("jax_debug_nans", "jax_debug_infs"))
+    first = functools.partial(primitives.gather, staged=staged)
     for access in group.reads:
         caches, slices = transfer.source.take(access.slices)
         operands = caches, transfer.src, access.layer, *([ByHead(rows)] if rows else [])
-        gather = primitives.gather_into if rows else primitives.gather
+        gather = primitives.gather_into if rows else first
         rows = gather(*operands, slices=slices, blocks=transfer.blocks, **options)
     return rows
 
@@ -81,7 +81,9 @@ def write(
     for access in group.writes:
         caches, slices = transfer.target.take(access.slices)
         operands = caches, dst, access.layer, ByHead(rows)
-        caches = primitives.scatter(*operands, slices=slices, blocks=transfer.blocks, **options)
+        caches = primitives.scatter(
+            *operands, staged=True, slices=slices, blocks=transfer.blocks, **options
+        )
         transfer.target.put(access.slices, caches)
 
 
@@ -98,7 +100,7 @@ def destinations(transfer: Transfer, group: Group) -> jax.Array:
     return jnp.where(functools.reduce(operator.or_, map(found_by, group.reads)), transfer.dst, -1)
 
 
-def _split_into_calls(transfer: Transfer) -> list[Group]:
+def split_into_calls(transfer: Transfer) -> list[Group]:
     """The transfer's groups, split so that a single call can make each read and each write."""
     groups = []
     for group in transfer.groups:
@@ -126,34 +128,3 @@ def _in_one_pass(transfer: Transfer, read: Access, write: Access) -> None:
     operands = None if transfer.source is transfer.target else sources, targets, src, dst
     targets = primitives.transfer(*operands, slices=(source_slices, slices), blocks=transfer.blocks)
     transfer.target.put(write.slices, targets)
-
-
-def _copy_in_stages(transfer: Transfer) -> None:
-    """A copy within caches, a few layers at a time."""
-    side = transfer.target
-    stages = [x for group in _split_into_calls(transfer) for x in _stages(transfer, group)]
-    for at, slices in enumerate(stages):
-        if at and side.is_list:  # A stage waits for the one before it, so they can share scratch.
-            both = stages[at - 1] + slices
-            side.put(both, jax.lax.optimization_barrier(side.take(both)[0]))
-        stage = Group([Access(slices)], [Access(slices)])
-        write(transfer, stage, read(transfer, stage), destinations(transfer, stage))
-
-
-def _stages(transfer: Transfer, group: Group) -> Iterator[list[CacheSlice]]:
-    """The group's slices, in runs of layers whose rows fit `STAGE_BYTES`."""
-    slices: list[CacheSlice] = []
-    room = STAGE_BYTES
-    for part in group.reads[0].slices:
-        spec = transfer.source.members[part.member].spec
-        layer_bytes = spec.bytes_per_block * transfer.src.size // part.layers
-        layer_bytes = max(layer_bytes // (1 if transfer.blocks else spec.block_size), 1)
-        done = 0
-        while done < part.layers:
-            if slices and room < layer_bytes:
-                yield slices
-                slices, room = [], STAGE_BYTES
-            count = min(part.layers - done, max(room // layer_bytes, 1))
-            slices.append(part._replace(layer=done, layers=count))
-            done, room = done + count, room - count * layer_bytes
-    yield slices

@@ -42,6 +42,7 @@ class Move(NamedTuple):
     source: Selection
     target: Selection
     fill: bool
+    staged: bool
     from_host: bool
     to_host: bool
     regions: list[Region]
@@ -67,6 +68,7 @@ def move(
     *,
     blocks: bool,
     fill: bool = False,
+    staged: bool = False,
 ) -> Move:
     """Moves `rows` blocks or tokens between each pair of views.
 
@@ -74,7 +76,8 @@ def move(
     """
     from_host, to_host = (any(x.buffer.host for x in side) for side in zip(*pairs))
     all_layers = not (source.layers or target.layers)
-    return Move(rows, source, target, fill, from_host, to_host, regions(pairs, blocks, all_layers))
+    planned = regions(pairs, blocks, all_layers)
+    return Move(rows, source, target, fill, staged, from_host, to_host, planned)
 
 
 def clear(views: list[View], blocks: Buffer) -> Move:

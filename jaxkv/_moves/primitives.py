@@ -1,8 +1,9 @@
 """The primitives that copy bytes: between caches, and between caches and dense rows.
 
 Rows have one array for each of a slice's moving views, `[n, layers, tokens, H, width]`, or
-`[n, H, width]` for single tokens of one layer. `background` starts the copy on a side stream; its
-buffers must then reach a `join`.
+`[n, H, width]` for single tokens of one layer. Rows that are `staged` only pass from a gather to a
+scatter, so those of padding are never written or read. `background` starts the copy on a side
+stream; its buffers must then reach a `join`.
 """
 
 from typing import Any, NamedTuple
@@ -55,9 +56,10 @@ def gather(
     *,
     slices: tuple[CacheSlice, ...] = (CacheSlice(),),
     blocks: bool = False,
+    staged: bool = False,
     background: bool = False,
 ) -> Call:
-    """Rows of the blocks or tokens at `ids`; zeros where there is none."""
+    """Rows of the blocks or tokens at `ids`; zeros where there is none, unless `staged`."""
 
     def rows_of(x: View) -> Buffer:
         tokens = view.size_of(x.token) if blocks and x.token[0].stride else 1
@@ -67,7 +69,7 @@ def gather(
 
     pairs = [(x, view.dense(rows_of(x))) for x in views(caches, slices)]
     selections = move.select(ids, layer), move.select()
-    plan = move.move(pairs, ids.shape[0], *selections, blocks=blocks, fill=True)
+    plan = move.move(pairs, ids.shape[0], *selections, blocks=blocks, fill=not staged)
     return _call(plan, [rows.buffer for _, rows in pairs], background)
 
 
@@ -97,11 +99,13 @@ def scatter(
     *,
     slices: tuple[CacheSlice, ...] = (CacheSlice(),),
     blocks: bool = False,
+    staged: bool = False,
     background: bool = False,
 ) -> Call:
     """Writes what `gather` gives."""
     pairs = list(zip(map(view.dense, rows), views(caches, slices), strict=True))
-    plan = move.move(pairs, ids.shape[0], move.select(), move.select(ids, layer), blocks=blocks)
+    selections = move.select(), move.select(ids, layer)
+    plan = move.move(pairs, ids.shape[0], *selections, blocks=blocks, staged=staged)
     return _call(plan, caches, background)
 
 

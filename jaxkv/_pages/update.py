@@ -1,11 +1,10 @@
 """Clears and copies the blocks of a grant.
 
-A launch pays for its padding, and most calls have little to do, so the large launches are behind a
-`cond`. XLA runs that inside a CUDA graph, whereas the host would have to read a loop's condition.
+A launch must look through its padding, and most calls have little to do, so the large launches are
+behind a `cond`. XLA runs that inside a CUDA graph, whereas the host would read a loop's condition.
 """
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +13,13 @@ from jaxkv._cache.cache import Cache
 from jaxkv._moves.copies import copy_blocks, zero_blocks
 from jaxkv._pages.grant import Grant
 from jaxkv._pages.state import iota
+from jaxkv._xla.branch import update_if
 
 FIRST_SIZE, GROWTH = 32, 8
 """The blocks that every call clears, and the factor by which each further launch raises that."""
 
 COND_BYTES = 32 << 20
-"""A copy with this much padding takes as long as a `cond`: about 10 us on an H100."""
+"""A copy with this much padding takes no longer than a `cond`: about 10 us on an H100."""
 
 Caches = list[Cache]
 
@@ -42,7 +42,9 @@ def update(caches: Caches, plan: Grant, most_new: int) -> Caches:
         if start == most_new:
             return caches
         stop = min(start * GROWTH, most_new)
-        return _if(plan.num_new > start, lambda x: clear_from(clear(x, start, stop), stop), caches)
+        return update_if(
+            plan.num_new > start, lambda x: clear_from(clear(x, start, stop), stop), caches
+        )
 
     def finish(caches: Caches) -> Caches:
         caches = clear_from(caches, cleared)
@@ -56,20 +58,4 @@ def update(caches: Caches, plan: Grant, most_new: int) -> Caches:
     highest = plan.src_blocks.max(keepdims=True)
     if len(scaled) < len(caches):  # Clears nothing, but types them as `finish` does in `shard_map`.
         caches = zero_blocks(caches, jnp.minimum(highest, -1))
-    return _if((highest[0] >= 0) | (plan.num_new > cleared), finish, caches)
-
-
-def _if(condition: jax.Array, change: Callable[[Caches], Caches], caches: Caches) -> Caches:
-    """JAX 0.10 copies the caches if the false branch writes too."""
-    return jax.lax.cond(_for_any_row(condition), change, lambda same: same, caches)
-
-
-@jax.custom_batching.custom_vmap
-def _for_any_row(condition: jax.Array) -> jax.Array:
-    """Under `vmap`, a batched condition would run both branches, and so copy the caches."""
-    return condition
-
-
-@_for_any_row.def_vmap
-def _(size: int, batched: list[bool], condition: jax.Array) -> tuple[jax.Array, bool]:
-    return _for_any_row(condition.any()), False
+    return update_if((highest[0] >= 0) | (plan.num_new > cleared), finish, caches)

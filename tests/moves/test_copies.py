@@ -1,10 +1,27 @@
 """Copies within one cache, and `zero_blocks`."""
 
+import jax
 import numpy as np
 import pytest
-from helpers import assert_bytes, check, distinct, random_twin, wild
+import reference
+from helpers import (
+    assert_bytes,
+    assert_same,
+    check,
+    distinct,
+    make,
+    random_twin,
+    row_of,
+    stacked,
+    to_cache,
+    wild,
+)
+from jax.experimental import checkify
 from reference import Spec
 from specs import KINDS, REALISTIC, SMALL_POOLS
+
+import jaxkv
+from jaxkv._moves import within
 
 
 def check_copies(rng, twins, memory="device"):
@@ -66,6 +83,53 @@ def test_every_source_is_read_before_any_write(rng, src, dst, order):
     before = twin.arrays()
     cache = check(lambda kv, cache: kv.copy_blocks(cache, src, dst), [twin])
     assert_bytes(list(cache.arrays), [array[order] for array in before])
+
+
+@pytest.mark.parametrize("marks", [within.MAX_MARKS, 5])
+@pytest.mark.parametrize("memory", ["device", "pinned_host"])
+@pytest.mark.parametrize(
+    "specs",
+    [KINDS[:1], [Spec("int8/token")], [Spec("DSV32_656"), Spec("e4m3/block", L=3)]],
+    ids=str,
+)
+def test_copies_that_stage_only_what_overlaps(rng, small_stages, monkeypatch, specs, memory, marks):
+    monkeypatch.setattr(within, "MAX_MARKS", marks)
+    check_copies(rng, [random_twin(rng, spec, 17) for spec in specs], memory)
+
+
+OVERLAPS = {
+    "none": ([0, 0, 1, -1], [2, 3, 4, 0]),
+    "a chain": ([0, 1, 2, 3], [1, 2, 3, 4]),
+    "a swap beside a copy": ([0, 1, 0, 5], [1, 0, 2, 3]),
+    "a block onto itself, and others": ([0, 0, 1, 2], [0, 1, 2, 5]),
+}
+
+
+def test_each_row_of_a_vmap_has_its_own_overlap(rng, small_stages):
+    caches, twins = zip(*(make(rng, KINDS[0], 5) for _ in OVERLAPS))
+    src, dst = np.array([*OVERLAPS.values()], np.int32).swapaxes(0, 1)
+    together = jax.jit(jax.vmap(jaxkv.copy_blocks))(stacked(caches), src, dst)
+    for at, (cache, twin) in enumerate(zip(caches, twins)):
+        expected = reference.copy_blocks(twin, src[at], dst[at])
+        assert_same(row_of(together, at), expected)
+        assert_same(jax.jit(lambda *x: jaxkv.copy_blocks(*x))(cache, src[at], dst[at]), expected)
+
+
+def test_checkify_finds_no_stray_index_in_a_batch_of_searches(rng, small_stages):
+    caches, twins = zip(*(make(rng, KINDS[0], 6) for _ in range(2)))
+    src, dst = np.array([OVERLAPS["none"], OVERLAPS["a chain"]], np.int32).swapaxes(0, 1)
+    checked = checkify.checkify(jax.vmap(jaxkv.copy_blocks), checkify.index_checks)
+    error, result = jax.jit(checked)(stacked(caches), src, dst)
+    assert error.get() is None
+    assert_same(row_of(result, 1), reference.copy_blocks(twins[1], src[1], dst[1]))
+
+
+def test_a_search_for_nans_sees_no_stale_bytes_in_padding():
+    twin = reference.Twin(Spec(S=16, H=8, D=128), 4)
+    cache, (src, dst) = to_cache(twin), ([x] + [-1] * 7 for x in (0, 1))
+    jax.block_until_ready([jax.numpy.full(2**17, -1, np.int16) for _ in range(8)])
+    with jax.debug_nans(True):
+        assert_same(jaxkv.copy_blocks(cache, src, dst), twin)
 
 
 def test_a_packed_token_moves_with_its_scale_row(rng):

@@ -81,6 +81,11 @@ def test_stores_loads_and_copies(rng, layout, format, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+def test_a_copy_that_looks_for_overlap(rng, small_stages, mode):
+    check_one_cache(rng, mode, BASE.but(format="int8/token", L=3))
+
+
+@pytest.mark.parametrize("mode", MODES)
 def test_heads_split_along_one_of_two_mesh_axes(rng, mode):
     check_one_cache(rng, mode, BASE.but(format="int8/token"), make_mesh(mode, (2, 4)))
 

@@ -57,7 +57,7 @@ def copy_with(version=call.VERSION, in_place=0, rows=4, stride=16, base=0, buffe
     side = move.Strides(view.Digit(), (view.Digit(rows, stride),), (), 16)
     pair = move.Pair(view.Address(np.uint32(0), start), view.Address(np.uint32(buffer), base))
     region = move.Region(16, 16, 1, side, side, (pair,))
-    plan = move.Move(4, move.select(), move.select(), False, False, False, [region])
+    plan = move.Move(4, move.select(), move.select(), False, False, False, False, [region])
     source = np.arange(64, dtype=np.uint8)
     return run_move(source, version=version, in_place=in_place, plan=call.attributes(plan, None))
 

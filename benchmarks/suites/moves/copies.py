@@ -65,6 +65,15 @@ def measure_copy(unit: int, disjoint: bool, *targets: Target) -> Result:
     return _result(seconds, correct and xla_correct, 2 * _count(), xla, *targets)
 
 
+def measure_rotation() -> Result:
+    [src] = id_sets(4 * _count(), _count(), 1)
+    pairs = [(src, np.roll(src, 1))]
+    xla, _ = time_updates(partial(plain_jax_moves.copy, unit=BLOCK), pool(), pairs, calls=6)
+    seconds, _ = time_updates(jaxkv.copy_blocks, pool(), pairs, calls=6)
+    rotated = jax.jit(jaxkv.copy_blocks, donate_argnums=0)(pool(), *pairs[0])
+    return _result(seconds, same_tokens(pool(), rotated, slot_pairs(pairs)), 2 * _count(), xla)
+
+
 def measure_zero() -> Result:
     *zeroed, kept = id_sets(4 * _count(), _count(), 3)
     inputs = [(blocks,) for blocks in zeroed]
@@ -121,7 +130,8 @@ def measure_heads(scatter: bool, *targets: Target) -> Result:
 
 def run() -> Iterator[Row]:
     yield Row("Copy blocks, disjoint", partial(measure_copy, BLOCK, True, as_fast(CEILING, 0.95)))
-    yield Row("Copy blocks, through scratch", partial(measure_copy, BLOCK, False))
+    yield Row("Copy blocks", partial(measure_copy, BLOCK, False, as_fast(CEILING, 0.8)))
+    yield Row("Copy blocks, each onto another's source", measure_rotation)
     yield Row("Copy tokens, disjoint", partial(measure_copy, 1, True))
     yield Row("Zero blocks", measure_zero)
     yield Row("Transfer blocks on the device, NHD to HND", partial(measure_layout_change, "HND"))
