@@ -9,12 +9,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv import layouts
+from jaxkv._cache import view
 from jaxkv._cache.allocate import HOST, allocate_beside
-from jaxkv._cache.cache import Cache, expect_cache, on_host
+from jaxkv._cache.buffer import Buffer
+from jaxkv._cache.cache import Cache, Kind, expect_cache, on_host
 from jaxkv._cache.spec import CacheSpec
+from jaxkv._moves import plan as move
 from jaxkv._moves.copies import transfer_blocks
 from jaxkv._moves.execute import STAGE_BYTES
 from jaxkv._tokens.values import load, store
+from jaxkv._xla.call import Call
+from jaxkv._xla.primitive import Operation
 
 
 def convert(
@@ -40,6 +45,15 @@ def convert(
             f"{old.format}; to quantize floats, use formats.Scaled"
         )
 
+    traced = isinstance(cache.arrays[0], jax.core.Tracer)
+    # A pinned pool must be allocated, and a packed page's padding cleared.
+    if same_bytes and not on_host(cache.arrays[0]) and not spec._format.page:
+        moved = _in_layout(cache, layout=spec.layout)
+        if spec._static:  # Its own copies, placed as `allocate` would.
+            own = allocate_beside(cache, spec, 1, "device", cache.scales).scales
+            moved = Cache(moved.arrays, own, moved._kind)
+        return moved if traced else jax.tree.map(lambda x: jax.device_put(x, x.sharding), moved)
+
     def new(cache: Cache) -> Cache:
         memory = HOST if on_host(cache.arrays[0]) else "device"
         static = cache.scales if same_bytes and old._static else scales
@@ -47,8 +61,20 @@ def convert(
         return _fill(cache, target, same_bytes)
 
     # Under `vmap`, each cache needs a target of its own.
-    traced = isinstance(cache.arrays[0], jax.core.Tracer)
     return (jax.custom_batching.sequential_vmap(new) if traced else new)(cache)
+
+
+@Operation
+def _in_layout(cache: Cache, *, layout: layouts.Layout) -> Call:
+    """Writes every byte of a new cache, so that nothing need clear it first."""
+    spec, count = dataclasses.replace(cache.spec, layout=layout), cache.num_blocks
+    arrays, scales = (
+        tuple(Buffer(x.shape, x.dtype) for x in leaves)
+        for leaves in (spec._arrays(count), spec._scales(count))
+    )
+    target = Cache(arrays, cache.scales if spec._static else scales, Kind.of(spec, False))
+    pairs = list(zip(view.moving(cache), view.moving(target), strict=True))
+    return Call("move", move.move(pairs, count, move.select(), move.select(), blocks=True), target)
 
 
 def _holds_integers(spec: CacheSpec) -> bool:

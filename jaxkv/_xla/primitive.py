@@ -91,12 +91,13 @@ class Operation:
 
     def _split_uncached(self, signature: Signature, avals: tuple[Any, ...], mesh: Any) -> Any:
         """The jaxpr that runs this call on each device's heads."""
-        operands, results, _ = self._planned(signature, avals)
+        operands, results, call = self._planned(signature, avals)
         return sharding.split(
             functools.partial(self._bind, signature),
             functools.partial(self.primitive.bind, signature=signature, split=False),
             signature.tree.unflatten(operands),
             results,
+            sharding.caches_in(call.results),
             avals,
             mesh,
         )

@@ -84,16 +84,18 @@ def split(
     local: Function,
     operands: Any,
     results: list[Buffer],
+    returned: list[Cache],
     avals: Sequence[Any],
     mesh: Any,
 ) -> Any:
     """A jaxpr that makes the call on each shard.
 
     Args:
+        returned: The caches among the results, new ones included.
         rebind: Makes the call, and splits it along any mesh axes that remain.
         local: Makes the call on arrays that are one device's.
     """
-    heads = _HeadAxes(operands, results)
+    heads = _HeadAxes(operands, results, returned)
     sizes = [mesh.shape[axis] for axis in mesh.auto_axes if mesh.shape[axis] > 1]
     if sizes and (mesh.explicit_axes or mesh.manual_axes):  # `custom_partitioning` loses the mesh.
         raise ValueError(
@@ -113,7 +115,7 @@ def split(
 class _HeadAxes:
     """Which axis of each operand and result holds the heads."""
 
-    def __init__(self, operands: Any, results: list[Buffer]) -> None:
+    def __init__(self, operands: Any, results: list[Buffer], returned: list[Cache]) -> None:
         self.caches: list[Cache] = caches_in(operands)
         self.operands, self.results = jax.tree.leaves(operands), results
         dense = by_head_in(operands) + [x for x in results if x.by_head]
@@ -124,7 +126,7 @@ class _HeadAxes:
         if self.leader:
             self.count = self.leader.shape[-2]
             return
-        for cache in self.caches:
+        for cache in self.caches + returned:
             positions = (leaf.position("H") for leaf in cache._structure.leaves)
             self.axes |= zip(jax.tree.leaves(cache), positions)
         alike = len({cache.spec.num_heads for cache in self.caches}) == 1

@@ -4,7 +4,15 @@ import jax
 import numpy as np
 import pytest
 import reference
-from helpers import assert_same, library_format, make, random_values, to_cache
+from helpers import (
+    assert_same,
+    library_format,
+    library_spec,
+    make,
+    random_twin,
+    random_values,
+    to_cache,
+)
 from reference import F32, LAYOUTS, Spec, Twin
 from specs import FP4_LAYOUTS
 
@@ -71,3 +79,13 @@ def test_a_host_cache(rng):
     twin = filled(rng, Spec(L=2))
     result = jaxkv.convert(to_cache(twin, "pinned_host"), format=library_format("int8/token"))
     assert_same(result, reference.convert(twin, Spec("int8/token", L=2)))
+
+
+def test_a_new_layout_is_committed_and_has_its_own_scales_beside_its_arrays(rng):
+    device, twin = jax.devices("cpu")[3], random_twin(rng, Spec("e4m3/head"), 2)
+    arrays = jax.device_put(twin.arrays(), device)
+    old = jaxkv.wrap(library_spec(twin.spec), *arrays, scales=(2.0, 3.0))
+    new = jaxkv.convert(old, layout=jaxkv.layouts.HND)
+    jax.tree.map(lambda x: x.delete(), old)
+    assert all(x.committed and x.devices() == {device} for x in jax.tree.leaves(new))
+    assert [np.unique(x).tolist() for x in new.scales] == [[2.0], [3.0]]
