@@ -91,6 +91,11 @@ REALISTIC = [
     *(Spec(name, S=64) for name in PACKED),
     *realistic(zip(itertools.repeat("NVFP4"), FP4_LAYOUTS)),
     Spec("NVFP4", S=16, H=4, D=192, value_dim=128),
+    Spec("e4m3/token", S=16, H=8, D=72),
+    Spec("int8/head", "HND", S=16, H=3, D=72),
+    Spec("e5m2/token/pow2", "INTERLEAVED", S=3, H=1, D=8),
+    Spec("e4m3/token/pow2", S=16, H=1, D=504, value_dim=0),
+    Spec("e4m3", S=16, H=2, D=120),
 ]
 
 # (spec, number of blocks)

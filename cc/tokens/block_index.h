@@ -16,6 +16,7 @@ struct BlockIndex {
   uint32_t rows, block_size, num_slots, table_log2;
   char* data;
 
+  bool has_table() const { return table_log2 > 0; }
   int64_t bytes() const { return (int64_t{8} << table_log2) + 4 + int64_t{4} * rows; }
   JAXKV_INLINE Entry* table() const { return reinterpret_cast<Entry*>(data); }
   JAXKV_INLINE uint32_t* last() const { return reinterpret_cast<uint32_t*>(table() + mask() + 1); }

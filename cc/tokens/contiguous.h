@@ -63,6 +63,7 @@ struct ContiguousParams {
   // One head, one layer and scales that are powers of two, as in most packed formats. Their calls
   // are short, so kernels that know this while compiling are faster.
   bool packed;
+  bool halves;  // A row ends with half a chunk, and so its codes are aligned only for that.
 
   // With `reduces`, the threads that share a scale must be able to exchange values.
   static std::optional<ContiguousParams> of(const QuantizeParams& c, bool reduces) {
@@ -70,24 +71,27 @@ struct ContiguousParams {
     auto codes = NarrowView::of(k.codes), scales = NarrowView::of(k.scales);
     Divisor block = (k.codes.slot.rank == 2 ? k.codes : k.scales).slot.place[0];
     auto fits = [&](const KvView& p) {
-      return p.vectorizable && p.codes.column.rank == 1 && p.codes.column.step[0] == 1 &&
-             p.code == k.code && p.scale == k.scale && p.width == k.width && p.coded == k.coded &&
-             p.tail == k.tail && p.codes.heads == k.codes.heads &&
-             p.codes.layers == k.codes.layers && p.codes.slot.size == k.codes.slot.size &&
+      return p.vectorizable && p.codes.alignment() >= kHalf && p.codes.column.rank == 1 &&
+             p.codes.column.step[0] == 1 && p.code == k.code && p.scale == k.scale &&
+             p.width == k.width && p.coded == k.coded && p.tail == k.tail &&
+             p.codes.heads == k.codes.heads && p.codes.layers == k.codes.layers &&
+             p.codes.slot.size == k.codes.slot.size &&
              p.scales.column.size == k.scales.column.size && NarrowView::of(p.codes) == codes &&
              NarrowView::of(p.scales) == scales &&
              (p.codes.slot.rank < 2 || p.codes.slot.place[0].value == block.value) &&
              (p.scales.slot.rank < 2 || p.scales.slot.place[0].value == block.value);
     };
-    if (!c.chunked || !c.dense_vectorizable) return {};
+    const bool halves = k.width % kChunk == kHalf && k.group.value == k.width;
+    if (!(c.chunked || halves) || alignment(c.dense[0], c.dense[1]) < 16) return {};
     if (bits_of(k.code) > 8 || !codes || !scales || !fits(k) || !fits(v)) return {};
-    uint32_t lanes = k.group.value / kChunk, log_lanes = ceil_log2(lanes);
+    uint32_t lanes = ceil_div(k.group.value, kChunk), log_lanes = ceil_log2(lanes);
     bool grouped = k.group.value < k.width;
     if ((grouped && lanes != 1u << log_lanes) || k.coded % k.group.value) return {};
     if (reduces) lanes = 1 << log_lanes;
     if ((reduces && lanes > kWarp) || k.width > kChunk * kQuantizeThreads) return {};
-    bool packed = c.num_kv == 1 && k.codes.heads == 1 && c.layers.step == 0 && k.computed &&
-                  k.recipe.power_of_two && (k.code == Code::kE4M3 || bits_of(k.code) == 4);
+    bool packed = !halves && c.num_kv == 1 && k.codes.heads == 1 && c.layers.step == 0 &&
+                  k.computed && k.recipe.power_of_two &&
+                  (k.code == Code::kE4M3 || bits_of(k.code) == 4);
     bool by_chunk = bits_of(k.code) == 4 && k.computed && !k.recipe.power_of_two &&
                     k.group.value == kChunk && k.scales.column.size == k.width / kChunk;
     if (by_chunk != (k.scale == Scale::kE4M3)) return {};
@@ -115,11 +119,12 @@ struct ContiguousParams {
         k.recipe,
         k.computed,
         k.computed && !by_chunk && 0 < scales->slot_step && scales->slot_step < 32,
-        packed};
+        packed,
+        halves};
   }
 
   // Whole reduces, with a chunk for each thread.
-  uint32_t across() const { return ceil_div(width / kChunk, lanes) * lanes; }
+  uint32_t across() const { return ceil_div(width, kChunk * lanes) * lanes; }
 
   // For `across` threads to a head row, which take `depth` head rows each.
   Grid grid(uint32_t num_kv, uint32_t across, uint32_t depth) const {

@@ -107,7 +107,15 @@ void index_blocks(const BlockIndex& index, Indices slots, Stream) {
   for (uint32_t row = 0; row < index.rows; ++row) index.add(slots.at(row, row), row);
 }
 
-void rescale(const QuantizeParams& c, const BlockIndex& index, Stream) {
+void rescale(const QuantizeParams& c, const BlockIndex& given, Stream stream) {
+  BlockIndex index = given;
+  std::vector<BlockIndex::Entry> own;
+  if (!index.has_table()) {
+    index.table_log2 = ceil_log2(index.rows) + 2;
+    own.resize(ceil_div(index.bytes(), sizeof own[0]));
+    index.data = reinterpret_cast<char*>(own.data());
+    index_blocks(index, c.slots, stream);
+  }
   visit_dense(c, [&](auto in, auto chunk) {
     for (uint32_t at = 0; at < index.num_blocks(); ++at) {
       for_each_head(c, [&](int p, int head) {

@@ -7,7 +7,7 @@ namespace jaxkv {
 namespace {
 
 // A thread's share of one head row, on its way from the cache.
-template <class T>
+template <class T, bool Packed>
 struct Gathered {
   uint32_t first, scale = 0;
   bool has_scale;
@@ -24,6 +24,7 @@ struct Gathered {
       scale = c.scale == Scale::kFloat ? read<uint32_t>(place.scale) : read<uint8_t>(place.scale);
     if (place.exists & (first < c.coded)) {
       for (int i = 0; i < 2; ++i) {
+        if (!Packed && i && at(c, i) >= c.width) break;
         auto codes = c.load<Chunk<T, kHalf>>(place.codes + at(c, i) * T::kBits / 8);
         memcpy(&halves[i], &codes, sizeof codes);
       }
@@ -46,6 +47,7 @@ struct Gathered {
     };
     if (first < c.coded) {
       for (int i = 0; i < 2; ++i) {
+        if (!Packed && i && at(c, i) >= c.width) break;
         Chunk<T, kHalf> codes;
         memcpy(&codes, &halves[i], sizeof codes);
         put(i, Chunk<Out, kHalf>::encode(codes.decode() * factor));
@@ -98,7 +100,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, U == 1 ? 0 : 4)
       c.slots.step && threadIdx.x == 0 && row * c.heads.value < c.head_rows) {
     prefetch_to_l2(c.slots.values + row);
   }
-  std::conditional_t<kScaledByChunk<T, Packed>, GatheredByChunk, Gathered<T>> gathered[U];
+  std::conditional_t<kScaledByChunk<T, Packed>, GatheredByChunk, Gathered<T, Packed>> gathered[U];
   JAXKV_UNROLL
   for (int u = 0; u < U; ++u)
     gathered[u].load(c, {c, head_rows[u], layer, slots[u]}, head_rows[u].lane);

@@ -69,7 +69,13 @@ void targets::index_blocks(Plan& call, Stream stream) {
 
 void targets::rescale(Plan& call, Stream stream) {
   auto [index, params] = call.record("plan", [](Plan& plan) {
-    return std::pair(plan.record("table", read_index), plan.record("quantize", read_quantize));
+    const QuantizeParams c = plan.record("quantize", read_quantize);
+    const uint32_t block_size = plan.integer("block_size", 1);
+    BlockIndex index{c.rows, block_size, c.kv[0].codes.slot.size};
+    if (plan.has("table")) index = plan.record("table", read_index);
+    require(index.has_table() ? index.block_size == block_size : c.rows <= kMaxUnindexed,
+            "the store has no index of its blocks");
+    return std::pair(index, c);
   });
   require(params.layers.step == 0 && params.rows == index.rows, "the index is another store's");
   for (uint32_t p = 0; p < params.num_kv; ++p) {

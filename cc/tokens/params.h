@@ -48,6 +48,9 @@ struct QuantizeParams {
 
 void quantize(const QuantizeParams& params, Stream stream);
 void dequantize(const QuantizeParams& params, Stream stream);
+// Without a table in `index`, the store has at most `kMaxUnindexed` rows, and searches its own
+// slots.
+constexpr uint32_t kMaxUnindexed = 256;
 void rescale(const QuantizeParams& params, const BlockIndex& index, Stream stream);
 
 // Calls `f(T{}, V)` with the dense arrays' type and the chunk size as an integral constant.

@@ -65,7 +65,7 @@ __device__ __forceinline__ Chunk<BF16, kChunk> divide(Chunk<BF16, kChunk> values
 
 // The first threads of a head row also take half a chunk of its tail each. One warp then writes the
 // whole row, which is faster than two where rows lie at random.
-template <class In, class T, bool Packed>
+template <class In, class T, bool Packed, bool Halves = false>
 __global__ void __launch_bounds__(kQuantizeThreads, 6)
     quantize_contiguous_kernel(const __grid_constant__ ContiguousParams c) {
   const HeadRow<Packed> head_row(c);
@@ -84,8 +84,21 @@ __global__ void __launch_bounds__(kQuantizeThreads, 6)
   const char* dense = head_row.template dense<In>(c);
   Chunk<In, kChunk> values;
   Chunk<In, kHalf> tail;
+  auto for_each_half = [&](auto f) {
+    JAXKV_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if (at + i * kHalf < c.width) f(i);
+    }
+  };
   // A chunk of the tail may have a scale too.
-  if (at < c.width) values = c.load<Chunk<In, kChunk>>(dense + at * (In::kBits / 8));
+  if constexpr (Halves) {
+    for_each_half([&](int i) {
+      const auto half = c.load<Chunk<In, kHalf>>(dense + (at + i * kHalf) * (In::kBits / 8));
+      memcpy(values.words + i * sizeof half / 4, &half, sizeof half);
+    });
+  } else if (at < c.width) {
+    values = c.load<Chunk<In, kChunk>>(dense + at * (In::kBits / 8));
+  }
   if (has_tail) tail = c.load<Chunk<In, kHalf>>(dense + (c.coded + in_tail) * (In::kBits / 8));
   const Place place(c, head_row, layer, slot);
 
@@ -111,6 +124,12 @@ __global__ void __launch_bounds__(kQuantizeThreads, 6)
       c.store(place.codes + at / 2, recipe.encode<T>(values.decode(), scale, inverse));
     } else if constexpr (std::is_same_v<In, BF16> && std::is_same_v<T, E2M1>) {
       c.store(place.codes + at / 2, to_fp4(values, inverse));
+    } else if constexpr (Halves) {
+      const auto codes = Chunk<T, kChunk>::encode(values.decode() * inverse);
+      for_each_half([&](int i) {
+        c.store(place.codes + at + i * kHalf,
+                Chunk<T, kHalf>{{codes.words[2 * i], codes.words[2 * i + 1]}});
+      });
     } else {
       c.store(place.codes + at * T::kBits / 8, Chunk<T, kChunk>::encode(values.decode() * inverse));
     }
@@ -128,7 +147,11 @@ bool quantize_contiguous(const QuantizeParams& c, Stream stream) {
   if (tail && (scaled > kWarp * kChunk || tail > kWarp * kHalf)) return false;
   const uint32_t across = tail ? kWarp : plan->across();
   visit_contiguous(c, *plan, [&](auto in, auto code, auto packed) {
-    launch(quantize_contiguous_kernel<decltype(in), decltype(code), packed.value>,
+    using In = decltype(in);
+    using T = decltype(code);
+    constexpr bool kMayHalve = T::kBits == 8 && !packed.value;
+    launch(plan->halves ? quantize_contiguous_kernel<In, T, packed.value, kMayHalve>
+                        : quantize_contiguous_kernel<In, T, packed.value>,
            plan->grid(c.num_kv, across, 1), stream, *plan);
   });
   return true;

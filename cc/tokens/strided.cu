@@ -64,10 +64,24 @@ __global__ void dequantize_kernel(const __grid_constant__ QuantizeParams c,
   c.dequantize_chunk<Out, V>(p, place.row, place.head, place.piece * V);
 }
 
+// The contiguous kernels need K and V alike. A large call gains by taking them one at a time.
+bool one_at_a_time(const QuantizeParams& c, void (*run)(const QuantizeParams&, Stream),
+                   Stream stream) {
+  if (c.num_kv == 1 || c.kv[0].width == c.kv[1].width || c.rows < 1024) return false;
+  for (int p = 0; p < 2; ++p) {
+    QuantizeParams one = c;
+    one.num_kv = 1;
+    one.kv[0] = c.kv[p];
+    one.dense[0] = c.dense[p];
+    run(one, stream);
+  }
+  return true;
+}
+
 }  // namespace
 
 void quantize(const QuantizeParams& c, Stream stream) {
-  if (quantize_contiguous(c, stream)) return;
+  if (quantize_contiguous(c, stream) || one_at_a_time(c, quantize, stream)) return;
   visit_dense(c, [&](auto in, auto chunk) {
     constexpr int V = decltype(chunk)::value;
     Work w;
@@ -81,7 +95,7 @@ void quantize(const QuantizeParams& c, Stream stream) {
 }
 
 void dequantize(const QuantizeParams& c, Stream stream) {
-  if (dequantize_contiguous(c, stream)) return;
+  if (dequantize_contiguous(c, stream) || one_at_a_time(c, dequantize, stream)) return;
   visit_dense(c, [&](auto out, auto chunk) {
     constexpr int V = decltype(chunk)::value;
     Work w;

@@ -12,6 +12,9 @@ from jaxkv._cache.kv_view import KvView, kv_views
 CHUNK = 16
 """`kChunk` in cc/tokens/params.h."""
 
+MAX_UNINDEXED = 256
+"""`kMaxUnindexed` there: the most rows of a per-block store that needs no index."""
+
 
 class Operand(NamedTuple):
     kv: KvView
@@ -45,7 +48,8 @@ class IndexBlocks(NamedTuple):
 
 
 class Rescale(NamedTuple):
-    table: BlockIndex
+    table: BlockIndex | None  # None for a store that searches its own slots
+    block_size: int
     quantize: Quantize
 
 

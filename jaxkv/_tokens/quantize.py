@@ -20,9 +20,11 @@ def store(cache: Cache, slots: jax.Array, layer: jax.Array | None, rows: list[ja
         return quantize(cache, slots, layer, ByHead(rows))
     if slots.size > MAX_BLOCK_STORE:
         raise ValueError(f"a per-block store takes at most 2**27 slots, got {slots.size}; split it")
+    if slots.size <= plan.MAX_UNINDEXED:
+        return rescale(cache, slots, layer, ByHead(rows), None)
     # A call of its own, so that XLA builds one index for all the layers that share these slots.
     index = index_blocks(slots, block_size=cache.spec.block_size, num_slots=cache._num_slots)
-    return rescale(cache, layer, ByHead(rows), index)
+    return rescale(cache, None, layer, ByHead(rows), index)
 
 
 @Operation
@@ -45,9 +47,18 @@ def index_blocks(slots: Buffer, *, block_size: int, num_slots: int) -> Call:
 
 
 @Operation
-def rescale(cache: Cache, layer: Buffer | None, rows: list[Buffer], table: Buffer) -> Call:
-    index = plan.block_index(rows[0].shape[0], cache.spec.block_size, cache._num_slots)
-    both = plan.Rescale(index._replace(buffer=table), _plan(cache, None, layer, rows))
+def rescale(
+    cache: Cache,
+    slots: Buffer | None,
+    layer: Buffer | None,
+    rows: list[Buffer],
+    table: Buffer | None,
+) -> Call:
+    """Takes either the slots or their index."""
+    size, index = cache.spec.block_size, None
+    if table:
+        index = plan.block_index(rows[0].shape[0], size, cache._num_slots)._replace(buffer=table)
+    both = plan.Rescale(index, size, _plan(cache, slots, layer, rows))
     return Call("rescale", both, cache)
 
 

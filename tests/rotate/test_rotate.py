@@ -97,7 +97,8 @@ def assert_rounded(actual, exact, dtype):
         *((*case, 600, 1) for case in (FUSED[0], *FUSED[-4:])),
         (Spec("bf16", "X_PACKED", H=8), 16, 64, 1),
         (Spec("bf16", "X_PACKED", H=8), 16, 65, 2),
-        (*APART[0], 1, 3),
+        (*APART[0], 256, 2),
+        (*APART[0], 257, 3),
     ],
     ids=str,
 )

@@ -4,7 +4,16 @@ import jax
 import numpy as np
 import pytest
 import reference
-from helpers import MEMORIES, assert_bytes, check, distinct, random_twin, random_values, to_cache
+from helpers import (
+    MEMORIES,
+    assert_bytes,
+    check,
+    distinct,
+    random_twin,
+    random_values,
+    to_cache,
+    wild,
+)
 from reference import F32, Spec, Twin
 
 import jaxkv
@@ -85,6 +94,16 @@ def test_many_calls_with_slots_in_any_order(rng, layout):
     spec = Spec("int8/block", layout, S=16, H=2, D=32)
     slots = [distinct(rng, 48, 11) for _ in range(6)]
     check(stores, [Twin(spec, 3)], *((s, random_values(rng, spec, s.shape)) for s in slots))
+
+
+@pytest.mark.parametrize("rows", [1, 33, 251, 252, 900])
+@pytest.mark.parametrize(("block_size", "width"), [(1, 16), (17, 128), (256, 128), (1000, 24)])
+def test_blocks_of_any_size_with_and_without_an_index(rng, block_size, width, rows):
+    """`wild` adds five slots, and 256 is the most that a store searches itself."""
+    spec = Spec("e4m3/block", S=block_size, H=3, D=width)
+    twin = random_twin(rng, spec, 3000 // block_size)
+    scattered, run = wild(rng, twin.num_slots, rows), 700 + np.arange(rows + 5, dtype=np.int32)
+    check(stores, [twin], *((s, random_values(rng, spec, s.shape)) for s in (scattered, run)))
 
 
 def test_a_cleared_block_gets_its_precision_back():

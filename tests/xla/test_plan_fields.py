@@ -11,6 +11,7 @@ from jaxkv import sparse
 from jaxkv._xla import call, primitive
 
 ROWS = np.linspace(-1, 1, 96).astype(BF16).reshape(2, 3, 16)
+MANY = np.r_[1, 0, [-1] * 255]
 LATENTS, MLA = np.tile(ROWS, 32), {"value_dim": 448, "scale": 0.1}
 
 
@@ -32,6 +33,7 @@ PROGRAMS = {
     "move": ("bf16", lambda cache: jaxkv.load(cache, [1, 0])),
     "quantize": ("int8/token", lambda cache: jaxkv.store(cache, [1, 0], ROWS, ROWS)),
     "rescale": ("int8/block", lambda cache: jaxkv.store(cache, [1, 0], ROWS, ROWS)),
+    "index_blocks": ("int8/block", lambda cache: jaxkv.store(cache, MANY, *[ROWS[MANY]] * 2)),
     "rotate": ("int8/token", rotate),
     "swap_in": ("bf16", swap_in),
     "top_k": ("bf16", lambda _: sparse.top_k(ROWS, 2)),
