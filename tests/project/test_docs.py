@@ -50,6 +50,14 @@ def test_named_files_exist(name):
     assert not {x for x in words if re.fullmatch(r"\w+\.(py|h|cc|cu)", x)} - names
 
 
+def test_the_api_page_has_every_call_of_sparse():
+    text = PAGES["api.md"].read_text()
+    for name in filter(str.islower, jaxkv.sparse.__all__):
+        shown = re.findall(rf"\| `(?:sparse\.)?{name}\((.*?)\)`", text)
+        names = [re.findall(r"(?:^|, )(\w+)", x) for x in shown]
+        assert list(inspect.signature(getattr(jaxkv.sparse, name)).parameters) in names, name
+
+
 def test_the_api_page_has_every_name_and_its_arguments():
     text = PAGES["api.md"].read_text()
     for name in set(jaxkv.__all__) - {"__version__", "Cache"}:
