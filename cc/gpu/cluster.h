@@ -47,7 +47,8 @@ struct Cluster {
   template <class T>
   __device__ __forceinline__ const T* in_block(uint32_t other, const T* shared) const {
 #if __CUDA_ARCH__ >= 900
-    if (size > 1) return static_cast<const T*>(__cluster_map_shared_rank(shared, other));
+    // With `__cluster_map_shared_rank`, nvcc 13.2 drops the base of `shared` where `size` is 1.
+    if (size > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(other));
 #endif
     return shared;
   }
