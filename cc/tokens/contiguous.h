@@ -56,9 +56,8 @@ struct ContiguousParams {
   Scale scale;
   Recipe recipe;
   bool computed;
-  // Memory is written in sectors of 32 bytes, and part of one costs a read too unless it is in L2.
-  // So where neighbouring tokens' scales share a sector, values and codes should leave L2 first.
-  // Not so with a scale for each chunk, where that was slower.
+  // Where neighbouring tokens' scales share a sector of 32 bytes, a load's values and codes should
+  // leave L2 first. Not so with a scale for each chunk, nor for stores to a pool of many layers.
   bool streaming;
   // One head, one layer and scales that are powers of two, as in most packed formats. Their calls
   // are short, so kernels that know this while compiling are faster.

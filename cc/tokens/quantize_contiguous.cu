@@ -93,13 +93,13 @@ __global__ void __launch_bounds__(kQuantizeThreads, 6)
   // A chunk of the tail may have a scale too.
   if constexpr (Halves) {
     for_each_half([&](int i) {
-      const auto half = c.load<Chunk<In, kHalf>>(dense + (at + i * kHalf) * (In::kBits / 8));
+      const auto half = Chunk<In, kHalf>::load(dense + (at + i * kHalf) * (In::kBits / 8));
       memcpy(values.words + i * sizeof half / 4, &half, sizeof half);
     });
   } else if (at < c.width) {
-    values = c.load<Chunk<In, kChunk>>(dense + at * (In::kBits / 8));
+    values = Chunk<In, kChunk>::load(dense + at * (In::kBits / 8));
   }
-  if (has_tail) tail = c.load<Chunk<In, kHalf>>(dense + (c.coded + in_tail) * (In::kBits / 8));
+  if (has_tail) tail = Chunk<In, kHalf>::load(dense + (c.coded + in_tail) * (In::kBits / 8));
   const Place place(c, head_row, layer, slot);
 
   const Recipe recipe{c.recipe.floor, c.recipe.qmax, Packed || (!kByChunk && c.recipe.power_of_two),
@@ -119,22 +119,22 @@ __global__ void __launch_bounds__(kQuantizeThreads, 6)
   const float inverse = computed ? recipe.inverse_of(scale) : 1 / scale;
   if (at < c.coded) {
     if constexpr (std::is_same_v<In, BF16> && kByChunk) {
-      c.store(place.codes + at / 2, to_fp4(divide(values, scale, inverse), 1));
+      to_fp4(divide(values, scale, inverse), 1).store(place.codes + at / 2);
     } else if constexpr (kByChunk) {
-      c.store(place.codes + at / 2, recipe.encode<T>(values.decode(), scale, inverse));
+      recipe.encode<T>(values.decode(), scale, inverse).store(place.codes + at / 2);
     } else if constexpr (std::is_same_v<In, BF16> && std::is_same_v<T, E2M1>) {
-      c.store(place.codes + at / 2, to_fp4(values, inverse));
+      to_fp4(values, inverse).store(place.codes + at / 2);
     } else if constexpr (Halves) {
       const auto codes = Chunk<T, kChunk>::encode(values.decode() * inverse);
       for_each_half([&](int i) {
-        c.store(place.codes + at + i * kHalf,
-                Chunk<T, kHalf>{{codes.words[2 * i], codes.words[2 * i + 1]}});
+        Chunk<T, kHalf>{{codes.words[2 * i], codes.words[2 * i + 1]}}.store(place.codes + at +
+                                                                            i * kHalf);
       });
     } else {
-      c.store(place.codes + at * T::kBits / 8, Chunk<T, kChunk>::encode(values.decode() * inverse));
+      Chunk<T, kChunk>::encode(values.decode() * inverse).store(place.codes + at * T::kBits / 8);
     }
   }
-  if (has_tail) c.store(place.codes + c.tail + in_tail * 2, tail.template as<BF16>());
+  if (has_tail) tail.template as<BF16>().store(place.codes + c.tail + in_tail * 2);
 }
 
 }  // namespace
