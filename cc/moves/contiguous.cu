@@ -58,7 +58,7 @@ void start(const Move& move, bool small, Stream stream) {
   if constexpr (U > 1) {
     if (can_skip(move, r, lanes)) {
       kernel = skipping_kernel<U, N>;
-      const int64_t wanted = skipping_blocks(threads.x * threads.y);
+      const int64_t wanted = skipping_blocks(threads.x * threads.y, 16);
       blocks.x = std::min<int64_t>(blocks.x, ceil_div(wanted, blocks.y * blocks.z));
     }
   }

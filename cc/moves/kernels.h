@@ -28,10 +28,10 @@ inline bool can_skip(const Move& move, const Region& region, uint32_t lanes) {
 }
 
 // The thread blocks for a move that skips. A GPU starts too few a microsecond for padding to have
-// its own, so each takes several tiles. There are a few for each that fits, so that they end
+// its own, so each takes several tiles. With more `waves` of them, they end closer
 // together.
-inline uint32_t skipping_blocks(uint32_t threads) {
-  return 4 * multiprocessors() * (attribute(cudaDevAttrMaxThreadsPerMultiProcessor) / threads);
+inline uint32_t skipping_blocks(uint32_t threads, uint32_t waves) {
+  return waves * multiprocessors() * (attribute(cudaDevAttrMaxThreadsPerMultiProcessor) / threads);
 }
 
 // Calls `f` with those of `first`, `first + step` and so on, below `end`, that are `wanted`. The

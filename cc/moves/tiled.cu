@@ -134,7 +134,7 @@ void run_tiled(const Move& move, int unroll, uint32_t max_blocks, bool paced, St
     if (unroll > 1) {
       auto skips = [](const Tiling& t) { return t.skips; };
       const bool any = std::any_of(params.tiling, params.tiling + params.tilings, skips);
-      blocks = std::min({blocks, max_blocks, any ? skipping_blocks(kMoveThreads) : blocks});
+      blocks = std::min({blocks, max_blocks, any ? skipping_blocks(kMoveThreads, 4) : blocks});
     }
     launch(unroll == 1 ? tiled_kernel<1> : tiled_kernel<4>, {blocks, kMoveThreads}, stream, params,
            paced);
