@@ -56,9 +56,6 @@ struct ContiguousParams {
   Scale scale;
   Recipe recipe;
   bool computed;
-  // Where neighbouring tokens' scales share a sector of 32 bytes, a load's values and codes should
-  // leave L2 first. Not so with a scale for each chunk, nor for stores to a pool of many layers.
-  bool streaming;
   // One head, one layer and scales that are powers of two, as in most packed formats. Their calls
   // are short, so kernels that know this while compiling are faster.
   bool packed;
@@ -95,31 +92,29 @@ struct ContiguousParams {
                     k.group.value == kChunk && k.scales.column.size == k.width / kChunk;
     if (by_chunk != (k.scale == Scale::kE4M3)) return {};
     if (!packed && ((bits_of(k.code) == 4 && !by_chunk) || k.coded < k.width)) return {};
-    return ContiguousParams{
-        c.rows * k.codes.heads,
-        k.width,
-        Divisor(k.codes.heads),
-        c.slots,
-        c.layers,
-        {c.dense[0], c.dense[1]},
-        {k.codes.data, v.codes.data},
-        {k.scales.data, v.scales.data},
-        k.codes.slot.size,
-        k.codes.layers,
-        k.coded,
-        k.tail,
-        block,
-        *codes,
-        *scales,
-        lanes,
-        log_lanes,
-        k.scale == Scale::kNone ? 0 : k.scales.column.size,
-        k.scale,
-        k.recipe,
-        k.computed,
-        k.computed && !by_chunk && 0 < scales->slot_step && scales->slot_step < 32,
-        packed,
-        halves};
+    return ContiguousParams{c.rows * k.codes.heads,
+                            k.width,
+                            Divisor(k.codes.heads),
+                            c.slots,
+                            c.layers,
+                            {c.dense[0], c.dense[1]},
+                            {k.codes.data, v.codes.data},
+                            {k.scales.data, v.scales.data},
+                            k.codes.slot.size,
+                            k.codes.layers,
+                            k.coded,
+                            k.tail,
+                            block,
+                            *codes,
+                            *scales,
+                            lanes,
+                            log_lanes,
+                            k.scale == Scale::kNone ? 0 : k.scales.column.size,
+                            k.scale,
+                            k.recipe,
+                            k.computed,
+                            packed,
+                            halves};
   }
 
   // Whole reduces, with a chunk for each thread.
@@ -130,33 +125,6 @@ struct ContiguousParams {
     dim3 threads(across, std::max(kQuantizeThreads / across, 1u));
     return {dim3(ceil_div(head_rows, threads.y * depth), num_kv), threads};
   }
-
-  // Chunks that, if `streaming`, are marked to be evicted first.
-  template <class C>
-  __device__ C load(const char* address) const {
-    if (!streaming) return C::load(address);
-    Bits<C> words[kWords<C>];
-    for (int i = 0; i < kWords<C>; ++i)
-      words[i] = __ldcs(reinterpret_cast<const Bits<C>*>(address) + i);
-    C chunk;
-    memcpy(&chunk, words, sizeof chunk);
-    return chunk;
-  }
-
-  template <class C>
-  __device__ void store(char* address, const C& chunk) const {
-    if (!streaming) return chunk.store(address);
-    Bits<C> words[kWords<C>];
-    memcpy(words, &chunk, sizeof chunk);
-    for (int i = 0; i < kWords<C>; ++i) __stcs(reinterpret_cast<Bits<C>*>(address) + i, words[i]);
-  }
-
- private:
-  template <class C>
-  using Bits = std::conditional_t<(C::kBytes >= 16), uint4,
-                                  std::conditional_t<C::kBytes == 8, uint2, uint32_t>>;
-  template <class C>
-  static constexpr int kWords = C::kBytes / sizeof(Bits<C>);
 };
 
 // Where a thread's head row lies. It may be past the last.

@@ -6,6 +6,39 @@
 namespace jaxkv {
 namespace {
 
+// The words in which a chunk moves with a cache hint.
+template <class C>
+using Bits = std::conditional_t<(C::kBytes >= 16), uint4,
+                                std::conditional_t<C::kBytes == 8, uint2, uint32_t>>;
+
+struct LoadParams : ContiguousParams {
+  // Where neighbouring tokens' scales share a sector of 32 bytes, values and codes should leave L2
+  // first. Not so with a scale for each chunk.
+  bool streaming =
+      computed && scale != Scale::kE4M3 && 0 < scale_view.slot_step && scale_view.slot_step < 32;
+
+  template <class C>
+  __device__ C load(const char* address) const {
+    if (!streaming) return C::load(address);
+    constexpr int kWords = C::kBytes / sizeof(Bits<C>);
+    Bits<C> words[kWords];
+    for (int i = 0; i < kWords; ++i)
+      words[i] = __ldcs(reinterpret_cast<const Bits<C>*>(address) + i);
+    C chunk;
+    memcpy(&chunk, words, sizeof chunk);
+    return chunk;
+  }
+
+  template <class C>
+  __device__ void store(char* address, const C& chunk) const {
+    if (!streaming) return chunk.store(address);
+    constexpr int kWords = C::kBytes / sizeof(Bits<C>);
+    Bits<C> words[kWords];
+    memcpy(words, &chunk, sizeof chunk);
+    for (int i = 0; i < kWords; ++i) __stcs(reinterpret_cast<Bits<C>*>(address) + i, words[i]);
+  }
+};
+
 // A thread's share of one head row, on its way from the cache.
 template <class T, bool Packed>
 struct Gathered {
@@ -17,7 +50,7 @@ struct Gathered {
     return first + half * c.lanes * kHalf;
   }
 
-  __device__ void load(const ContiguousParams& c, const Place& place, uint32_t lane) {
+  __device__ void load(const LoadParams& c, const Place& place, uint32_t lane) {
     first = (2 * threadIdx.x - lane) * kHalf;
     has_scale = place.has_scale;
     if (has_scale)
@@ -37,7 +70,7 @@ struct Gathered {
   }
 
   template <class Out>
-  __device__ void store(const ContiguousParams& c, char* dense) {
+  __device__ void store(const LoadParams& c, char* dense) {
     asm volatile("" : "+r"(scale)::"memory");  // Every load is under way before this first use.
     float factor = !has_scale                 ? 1
                    : c.scale == Scale::kFloat ? from_bits(scale)
@@ -68,7 +101,7 @@ struct GatheredByChunk {
 
   __device__ static uint32_t half(int i) { return threadIdx.x + i * blockDim.x; }
 
-  __device__ void load(const ContiguousParams& c, const Place& place, uint32_t) {
+  __device__ void load(const LoadParams& c, const Place& place, uint32_t) {
     if (!place.exists) return;
     for (int i = 0; i < 2; ++i) {
       scales[i] = read<uint8_t>(place.scale - threadIdx.x + half(i) / 2);
@@ -77,7 +110,7 @@ struct GatheredByChunk {
   }
 
   template <class Out>
-  __device__ void store(const ContiguousParams& c, char* dense) const {
+  __device__ void store(const LoadParams& c, char* dense) const {
     using Values = Chunk<Out, kHalf>;
     for (int i = 0; i < 2; ++i) {
       c.store(dense + half(i) * Values::kBytes,
@@ -88,7 +121,7 @@ struct GatheredByChunk {
 
 template <class Out, class T, bool Packed, int U>
 __global__ void __launch_bounds__(kQuantizeThreads, U == 1 ? 0 : 4)
-    dequantize_contiguous_kernel(const __grid_constant__ ContiguousParams c) {
+    dequantize_contiguous_kernel(const __grid_constant__ LoadParams c) {
   static_assert(Packed || U == 1, "the head_rows must share a layer");
   HeadRow<Packed> head_rows[U];
   uint32_t slots[U];
@@ -130,7 +163,8 @@ bool dequantize_contiguous(const QuantizeParams& c, Stream stream) {
     constexpr int kDepth = packed.value ? 4 : 1;
     auto kernel = deep ? dequantize_contiguous_kernel<Out, T, packed.value, kDepth>
                        : dequantize_contiguous_kernel<Out, T, packed.value, 1>;
-    launch(kernel, plan->grid(c.num_kv, plan->across(), deep ? kDepth : 1), stream, *plan);
+    launch(kernel, plan->grid(c.num_kv, plan->across(), deep ? kDepth : 1), stream,
+           LoadParams{*plan});
   });
   return true;
 }
