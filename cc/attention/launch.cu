@@ -18,7 +18,7 @@ bool decode_serves(const AttentionParams& a) {
   if (a.latent) return a.kernel != Kernel::kGeneric && a.heads() == 1;
   if (a.kernel != Kernel::kDecode) return false;
   const KvPages pages = *KvPages::of(a);
-  return pages.key.aligned && pages.value.aligned && (a.key.width | a.value.width) % 16 == 0;
+  return pages.key.aligned && pages.value.aligned;
 }
 
 }  // namespace

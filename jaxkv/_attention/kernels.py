@@ -80,12 +80,9 @@ _FEW_TOKENS = (
     Need("a `[B, T, Hq, D]` query with T up to 8, or a flat one", lambda x: (x.tokens or 1) <= 8),
     Need("no `mask` and no `batch_invariant`", lambda x: not (x.masked or x.batch_invariant)),
 )
-_DECODE = (
-    *_FEW_TOKENS,
-    _of_rows(
-        "head sizes that are multiples of 16 (32 in `NVFP4`), and pages of whole 16-byte words",
-        lambda x: x.codes.column[0].size % 16 == 0 and _alignment(x) == 16,
-    ),
+_WHOLE_WORDS = _of_rows(
+    "a `head_dim`, a `value_dim` and pages that each fill whole 16-byte words",
+    lambda x: x.codes.column[0].size * x.code.itemsize % 16 == 0 and _alignment(x) == 16,
 )
 _SMALL = (
     *_FEW_TOKENS,
@@ -96,7 +93,7 @@ _SMALL = (
 )
 
 KERNELS: dict[str, tuple[Need, ...]] = {
-    "decode": _WITH_V + _DECODE,
+    "decode": (*_WITH_V, *_FEW_TOKENS, _WHOLE_WORDS),
     "prefill": _WITH_V,
     "prefill_sm80": _WITH_V,  # what "prefill" runs on any GPU but Hopper
     "latent_small": _LATENT + _SMALL,  # "latent_sm80", which starts sooner than Hopper's kernel
@@ -130,13 +127,18 @@ def are_decodes(request: Request) -> bool:
 
 
 def why_slow(request: Request) -> str | None:
-    """The warning for a call that only the generic kernel serves."""
-    if not (unmet := _unmet(_WITH_V if len(request.views) == 2 else _LATENT, request)):
-        return None
-    return (
-        "jaxkv has no tensor-core kernel for this attention, so it runs several times slower. "
-        f"Those kernels need {', and '.join(unmet)}"
-    )
+    """The warning for a call that only the generic kernel serves, or decodes that miss theirs."""
+    if unmet := _unmet(_WITH_V if len(request.views) == 2 else _LATENT, request):
+        return (
+            "jaxkv has no tensor-core kernel for this attention, so it runs several times slower. "
+            f"Those kernels need {', and '.join(unmet)}"
+        )
+    if _unmet(KERNELS["decode"], request) == [_WHOLE_WORDS.text]:
+        return (
+            "jaxkv runs this attention's decodes in its kernel for prompts, at half their speed or "
+            f"less. The kernel for decodes needs {_WHOLE_WORDS.text}"
+        )
+    return None
 
 
 def _unmet(needs: tuple[Need, ...], request: Request) -> list[str]:

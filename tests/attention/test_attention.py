@@ -38,6 +38,8 @@ SPECS = [
     *sized(list(scaled(["token"]))),
     *sized([("e4m3", "NHD"), ("f32", "HND"), ("e4m3/token/pow2", "NHD"), ("int8/head", "HND")]),
     BASE.but(D=192, value_dim=128),
+    BASE.but(D=72, value_dim=40),
+    BASE.but(format="f16", layout="HND", D=136, value_dim=248),
     BASE.but(format="int8/token", layout="HND", D=32, value_dim=144),
     BASE.but(format="e4m3/token", D=184, value_dim=120),
     BASE.but(format="NVFP4", D=128),

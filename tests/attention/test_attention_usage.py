@@ -151,9 +151,9 @@ def lower_for_cuda(monkeypatch, batch, **options):
         (BASE, {"T": [1] * 5}, {}, "decode"),
         (BASE, {}, {"batch_invariant": True}, "prefill"),
         (BASE, {}, {"mask": np.ones((5, 1, 1), bool)}, "prefill"),
-        (BASE.but(format="e4m3/token", D=72), {}, {}, "prefill"),
+        (BASE.but(D=72, value_dim=8), {}, {}, "decode"),
+        (BASE.but(format="e4m3/token", D=72), {"T": 9}, {}, "prefill"),
         (BASE.but(format="NVFP4", layout="HND_INTERLEAVED"), {}, {}, "decode"),
-        (BASE.but(format="NVFP4", D=80), {}, {}, "prefill"),
     ],
     ids=str,
 )
@@ -180,6 +180,14 @@ def test_a_call_without_a_kernel_warns_for_a_gpu_alone(rng, monkeypatch, spec, d
         assert "@jaxkv_attend" not in lower_for_cuda(monkeypatch, batch)
     with warnings.catch_warnings(action="error", category=jaxkv.SlowPathWarning):
         jax.jit(jaxkv.attend).trace(*batch.arguments()).lower(lowering_platforms=("cpu",))
+
+
+@pytest.mark.parametrize("tokens", [1, [1, 20]], ids=["batched", "flat"])
+@pytest.mark.parametrize(("format", "width"), [("e4m3/token", 72), ("NVFP4", 80)])
+def test_decodes_that_miss_their_kernel_warn(rng, monkeypatch, format, width, tokens):
+    batch = make_batch(rng, BASE.but(format=format, D=width), lengths=[30, 40], T=tokens)
+    with pytest.warns(jaxkv.SlowPathWarning, match="kernel for decodes needs a `head_dim`"):
+        assert 'kernel = "prefill"' in lower_for_cuda(monkeypatch, batch)
 
 
 def test_the_manual_lists_what_each_kernel_needs():

@@ -156,8 +156,10 @@ class Mainloop {
       auto load = [&](auto pair_at) {
         JAXKV_UNROLL
         for (int i = 0; i < 2 * Tile::kSteps; ++i) {
+          // A row of 16-bit codes may end in the middle of a step.
+          const uint32_t first = Tile::kBytewise || Tile::kNibbles ? i / 2 * 16 : 8 * i;
           query[group][i / 2][i % 2] =
-              i / 2 * 16 < width ? pair_at(values + Tile::query_column(i / 2, i % 2)) : 0;
+              first < width ? pair_at(values + Tile::query_column(i / 2, i % 2)) : 0;
         }
       };
       if (alignment(a.query) >= 4) {
