@@ -21,6 +21,8 @@ class Limits:
     max_prompts: int = 2  # sequences that have a chunk in one step
 
     def __post_init__(self) -> None:
+        if self.max_prompts < 1:
+            raise ValueError(f"max_prompts must be at least 1, got {self.max_prompts}")
         if min(self.mixed_sizes, default=0) <= self.batch_size:
             raise ValueError(
                 f"mixed_sizes must all exceed batch_size {self.batch_size}, got {self.mixed_sizes}"

@@ -103,6 +103,8 @@ def test_each_size_compiles_once_and_no_block_is_reused_unless_asked(caplog):
     assert_dense_tokens(model, sequences)
     with pytest.raises(ValueError, match="mixed_sizes must all exceed batch_size 4"):
         Limits(16, 8, mixed_sizes=(4, 36))
+    with pytest.raises(ValueError, match="max_prompts must be at least 1"):
+        Limits(16, 8, max_prompts=0)
 
 
 @needs_barriers
