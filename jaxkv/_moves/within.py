@@ -36,9 +36,8 @@ def copy(transfer: Transfer) -> Any:
     src, dst = replicated(transfer.src), replicated(transfer.dst)
     dst = jnp.where(src == dst, -1, dst)
     search = functools.partial(_overwrites_a_source, limit=max(map(transfer.limit, side.members)))
-    late = jax.custom_batching.sequential_vmap(search)(
-        src, dst
-    )  # `checkify` fails on a batched one.
+    # `checkify` fails on a batched search.
+    late = jax.custom_batching.sequential_vmap(search)(src, dst)
     execute.run(transfer._replace(src=src, dst=jnp.where(late, -1, dst)), disjoint=True)
 
     def rest(caches: list[Cache]) -> list[Cache]:

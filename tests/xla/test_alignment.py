@@ -19,6 +19,7 @@ from reference.attention import attend, sparse_attend
 import jaxkv
 from jaxkv import sparse
 from jaxkv._attention import kernels
+from jaxkv._tokens.plan import MAX_UNINDEXED
 
 TOKENS, BLOCKS = 64, 64
 SPECS = [
@@ -77,10 +78,12 @@ def test_keys_and_values_cut_from_a_fused_projection(rng, format, start):
 
 
 @pytest.mark.parametrize("offset", [1, 4])
-@pytest.mark.parametrize("spec", SPECS, ids=str)
-def test_stores_and_loads(rng, spec, offset):
+@pytest.mark.parametrize(
+    ("spec", "count"), [*((x, TOKENS) for x in SPECS), (SPECS[3], MAX_UNINDEXED + 1)], ids=str
+)
+def test_stores_and_loads(rng, spec, count, offset):
     cache, twin = finite(rng, spec)
-    slots, values = distinct(rng, twin.num_slots, TOKENS), values_for(rng, spec, TOKENS)
+    slots, values = distinct(rng, twin.num_slots, count), values_for(rng, spec, count)
     for load in ("load", "load_raw"):
         actual = at_offset(offset, getattr(jaxkv, load), cache, slots)
         assert_same(actual, getattr(reference, load)(twin, slots))

@@ -25,6 +25,7 @@ from mesh_helpers import COLLECTIVES, make_mesh, sharded
 from reference import LAYOUTS, Spec, Twin
 
 import jaxkv
+from jaxkv._tokens.plan import MAX_UNINDEXED
 from jaxkv._xla import unstable
 from jaxkv.testing import assert_in_place
 
@@ -57,8 +58,8 @@ def check_sharded(program, mode, twins, values, memories=None, mesh=None, in_pla
         assert leaf.sharding.shard_shape(leaf.shape) == before.shard_shape(leaf.shape)
 
 
-def check_one_cache(rng, mode, spec, mesh=None):
-    slots = wild(rng, 9 * spec.S, 20)
+def check_one_cache(rng, mode, spec, mesh=None, tokens=20):
+    slots = wild(rng, 9 * spec.S, tokens)
 
     def program(kv, caches, values):
         cache = kv.store(caches[0], slots, *values, layer=1)
@@ -83,6 +84,11 @@ def test_stores_loads_and_copies(rng, layout, format, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_copy_that_looks_for_overlap(rng, small_stages, mode):
     check_one_cache(rng, mode, BASE.but(format="int8/token", L=3))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_per_block_store_that_needs_an_index(rng, mode):
+    check_one_cache(rng, mode, BASE.but(format="e4m3/block", S=64), tokens=MAX_UNINDEXED + 1)
 
 
 @pytest.mark.parametrize("mode", MODES)

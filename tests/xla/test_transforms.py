@@ -24,6 +24,7 @@ from reference import F32, Spec
 from specs import KINDS
 
 import jaxkv
+from jaxkv._tokens.plan import MAX_UNINDEXED
 
 
 def step(kv, cache, host, slots, values, blocks, layer):
@@ -141,6 +142,20 @@ def test_vmap_over_the_layer_of_a_read(rng, format):
     slots, layers = distinct(rng, 24, 5), np.array([2, 0, 3, 1], np.int32)
     result = jax.vmap(lambda layer: jaxkv.load(cache, slots, layer=layer))(layers)
     assert_same(result, stacked([reference.load(twin, slots, layer=layer) for layer in layers]))
+
+
+@pytest.mark.parametrize("shared_slots", [False, True])
+def test_vmap_over_per_block_stores_that_need_an_index(rng, shared_slots):
+    spec, count = Spec("int8/block", S=16, H=2, D=16), MAX_UNINDEXED + 1
+    twins = [random_twin(rng, spec, 20) for _ in range(3)]
+    slots = [distinct(rng, 320, count) for _ in range(3)]
+    slots = slots[:1] * 3 if shared_slots else slots
+    values = [random_values(rng, spec, (count,)) for _ in range(3)]
+    program = jax.jit(jax.vmap(jaxkv.store, (0, None if shared_slots else 0, 0, 0)))
+    caches = stacked(list(map(to_cache, twins)))
+    result = program(caches, slots[0] if shared_slots else stacked(slots), *stacked(values))
+    for row in range(3):
+        assert_same(row_of(result, row), reference.store(twins[row], slots[row], *values[row]))
 
 
 def test_vmap_over_targets_of_one_source(rng):
