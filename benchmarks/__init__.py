@@ -40,6 +40,7 @@ SUBJECTS = {
     "latent": Subject("suites.attention.latent", "Latent and sparse attention"),
     "decode_step": Subject("suites.attention.decode_step", "Whole decode step"),
     "serving": Subject("suites.serving.engine", "Serving"),
+    "unusual": Subject("suites.sweep.unusual", "Unusual heads and blocks"),
     "sweep": Subject("suites.sweep.operations", "The sweep over shapes"),
 }
 """By their names on the command line."""

@@ -50,9 +50,13 @@ class Shape:
         return np.ceil(tokens * shares / shares.sum()).astype(np.int32)
 
 
+def every_shape() -> dict[str, Shape]:
+    return dict(_shapes())
+
+
 def shapes() -> dict[str, Shape]:
     """By name. On the CPU, enough of them to check the logic."""
-    every = dict(_shapes())
+    every = every_shape()
     few = ("FP8 per token, a padded batch", "bfloat16, scattered tokens", "DSV32_656, 16 heads")
     return size(every, tiny={name: every[name] for name in few})
 
