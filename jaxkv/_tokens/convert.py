@@ -45,14 +45,13 @@ def convert(
             f"{old.format}; to quantize floats, use formats.Scaled"
         )
 
-    traced = isinstance(cache.arrays[0], jax.core.Tracer)
     # A pinned pool must be allocated, and a packed page's padding cleared.
     if same_bytes and not on_host(cache.arrays[0]) and not spec._format.page:
         moved = _in_layout(cache, layout=spec.layout)
         if spec._static:  # Its own copies, placed as `allocate` would.
             own = allocate_beside(cache, spec, 1, "device", cache.scales).scales
             moved = Cache(moved.arrays, own, moved._kind)
-        return moved if traced else jax.tree.map(lambda x: jax.device_put(x, x.sharding), moved)
+        return jax.tree.map(_committed, moved)
 
     def new(cache: Cache) -> Cache:
         memory = HOST if on_host(cache.arrays[0]) else "device"
@@ -61,6 +60,7 @@ def convert(
         return _fill(cache, target, same_bytes)
 
     # Under `vmap`, each cache needs a target of its own.
+    traced = isinstance(cache.arrays[0], jax.core.Tracer)
     return (jax.custom_batching.sequential_vmap(new) if traced else new)(cache)
 
 
@@ -75,6 +75,11 @@ def _in_layout(cache: Cache, *, layout: layouts.Layout) -> Call:
     target = Cache(arrays, cache.scales if spec._static else scales, Kind.of(spec, False))
     pairs = list(zip(view.moving(cache), view.moving(target), strict=True))
     return Call("move", move.move(pairs, count, move.select(), move.select(), blocks=True), target)
+
+
+def _committed(array: jax.Array) -> jax.Array:
+    """As `allocate`'s arrays are, so that a step on the new cache compiles once."""
+    return array if isinstance(array, jax.core.Tracer) else jax.device_put(array, array.sharding)
 
 
 def _holds_integers(spec: CacheSpec) -> bool:

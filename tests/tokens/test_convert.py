@@ -75,6 +75,17 @@ def test_new_static_scales(rng, source):
     assert_same(result, reference.convert(twin, Spec("e4m3/tensor", L=2), scales=(0.5, 3.0)))
 
 
+@pytest.mark.parametrize("format", ["bf16", "e4m3/head", "int8/token"])
+@pytest.mark.parametrize("change", [{"layout": jaxkv.layouts.HND}, {"format": F32}], ids=str)
+def test_a_cache_that_a_traced_function_closes_over(rng, format, change):
+    twin = filled(rng, Spec(format))
+    cache = to_cache(twin)
+    traced = jax.jit(lambda: jaxkv.convert(cache, **change))()
+    slots = np.arange(twin.num_slots)
+    assert all(getattr(traced.spec, name) == value for name, value in change.items())
+    assert_same(jaxkv.load(traced, slots, dtype=F32), reference.load(twin, slots, dtype=F32))
+
+
 def test_a_host_cache(rng):
     twin = filled(rng, Spec(L=2))
     result = jaxkv.convert(to_cache(twin, "pinned_host"), format=library_format("int8/token"))
