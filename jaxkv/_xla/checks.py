@@ -67,6 +67,11 @@ def _unbatched_if_empty(*values: jax.Array) -> list[jax.Array]:
 
 @_unbatched_if_empty.def_vmap
 def _(size: int, batched: list[bool], *values: jax.Array) -> tuple[list[jax.Array], list[bool]]:
+    if any(b and any(jax.typeof(x).sharding.spec[:1]) for x, b in zip(values, batched)):
+        raise ValueError(
+            "vmap cannot map jaxkv's calls over an axis that a mesh splits; use shard_map, or give "
+            "one call all the rows' indices"
+        )
     if size:
         return _unbatched_if_empty(*values), batched
     return [jnp.zeros(x.shape[b:], x.dtype) for x, b in zip(values, batched)], [False] * len(values)

@@ -288,6 +288,14 @@ def test_an_auto_axis_beside_another_kind_is_refused(rng, model, data):
     assert_same(compiled(cache), reference.zero_blocks(twin, [1]))
 
 
+def test_vmap_over_an_axis_that_the_mesh_splits_is_refused(rng):
+    mesh = make_mesh("Explicit", (2, 4))
+    cache = sharded(random_twin(rng, BASE, 2), mesh)
+    slots = jax.device_put(np.zeros((2, 3), np.int32), NamedSharding(mesh, P("data")))
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="axis that a mesh splits"):
+        jax.vmap(lambda row: jaxkv.load(cache, row, layer=0))(slots)
+
+
 def test_a_mesh_that_is_unknown_while_tracing_is_refused(rng):
     cache, sharding = make(rng, BASE, 4)[0], NamedSharding(make_mesh(), P())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), cache)
