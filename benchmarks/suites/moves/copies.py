@@ -101,7 +101,9 @@ def measure_convert() -> Result:
     source = pool(1)
     seconds, [target] = time_reads(partial(jaxkv.convert, layout=jaxkv.layouts.HND), [(source,)])
     xla, [expected] = time_reads(lambda c: tuple(x.swapaxes(2, 3) for x in c.arrays), [(source,)])
-    return _result(seconds, all_equal(target.arrays, expected), 2 * _count(), xla)
+    return _result(
+        seconds, all_equal(target.arrays, expected), 2 * _count(), xla, as_fast(XLA, 1.2)
+    )
 
 
 def measure_heads(scatter: bool, *targets: Target) -> Result:

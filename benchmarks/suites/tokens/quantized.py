@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.harness.results import CEILING, SGLANG, Row, as_fast
+from benchmarks.harness.results import CEILING, LEVEL, SGLANG, XLA, Row, as_fast
 from benchmarks.harness.workload import RECIPES, Workload
 from benchmarks.suites.tokens.stores import measure_layered_store, measure_load, measure_store
 
@@ -18,9 +18,10 @@ def run() -> Iterator[Row]:
         share = 0.6 if per_block else 0.7 if name.startswith("INDEX") else _SHARES.get(name, 0.85)
         targets = [as_fast(CEILING, share)]
         peer = [as_fast(SGLANG, _TIMES_SGLANG[name])] if name in _TIMES_SGLANG else []
+        level = [as_fast(XLA, LEVEL)] if name.startswith("INDEX") else []
         work = f"{name}, whole blocks" if per_block else name
         yield Row(f"Store, {work}", partial(measure_store, workload, targets + peer))
-        yield Row(f"Load, {work}", partial(measure_load, workload, targets))
+        yield Row(f"Load, {work}", partial(measure_load, workload, targets + level))
     # As a prefill writes them: neighbouring tokens then share their scales' sectors.
     for name in ("DSV41_528", "DSV4_584", "DSV32_656", "INDEX_FP8", "INDEX_FP4"):
         workload = Workload(name, whole_blocks=True)

@@ -40,6 +40,12 @@ def measure_pool(timer: Timer, workload: Workload) -> Result:
     return Result(seconds, correct and small_correct, rivals={SMALL_POOL: small}, targets=[_SAME])
 
 
+def measure_small_block_store(workload: Workload) -> Result:
+    result = measure_pool(_store, workload)
+    rivals = {**result.rivals, "5 us": 5e-6}
+    return dataclasses.replace(result, rivals=rivals, targets=[_SAME, within("5 us")])
+
+
 def measure_tokens(timer: Timer, workload: Workload) -> Result:
     few, few_correct = timer(workload)
     seconds, correct = timer(dataclasses.replace(workload, tokens=10 * workload.tokens))
@@ -123,7 +129,8 @@ def run() -> Iterator[Row]:
         yield Row(f"{work}, 10 times the pool", partial(measure_pool, timer, workload))
         yield Row(f"{work}, 10 times the tokens", partial(measure_tokens, timer, workload))
     yield Row(
-        "Per-block store of 64 tokens, 10 times the pool", partial(measure_pool, _store, decode)
+        "Per-block store of 64 tokens, 10 times the pool",
+        partial(measure_small_block_store, decode),
     )
     yield Row("Copy blocks, 10 times the pool", measure_copy_pool)
     yield Row("Trace and compile a 32-layer step", measure_compile)
