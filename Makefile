@@ -47,7 +47,9 @@ NOT_SANITIZED = architectures build imports loaders plan_fields pool_cases pool_
 # These run on the CPU or in other processes, or spend their time in cuBLAS.
 NOT_SANITIZED += benchmarks ecosystem examples levanter rollout_example
 FILES ?= $(filter-out $(NOT_SANITIZED:%=test_%.py),$(notdir $(wildcard tests/*/test_*.py)))
-RUNS = $(filter-out racecheck/test_endurance.py,$(foreach tool,$(TOOLS),$(FILES:%=$(tool)/%)))
+# CONTRIBUTING.md says why these are left out.
+LEFT_OUT = racecheck/test_endurance.py initcheck/test_endurance.py
+RUNS = $(filter-out $(LEFT_OUT),$(foreach tool,$(TOOLS),$(FILES:%=$(tool)/%)))
 sanitize-gpu: $(RUNS)
 
 # XLA's default and `platform` allocators hide small overruns. With XLA's CUDA graphs and autotuning
@@ -57,7 +59,6 @@ sanitize-gpu: $(RUNS)
 # machine, Python can take longer to reach CUDA than the sanitizer waits by default.
 UNFIT = not uses_no_device_memory and not cuda_graph and not many_faint_keys
 racecheck/%: SKIPPED = and not 1000_steps and not long_context
-initcheck/%: SKIPPED = and not two_threads  # See CONTRIBUTING.md.
 $(RUNS): $(VENV)/installed
 	XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async \
 	  XLA_FLAGS="--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0" \
