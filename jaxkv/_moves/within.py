@@ -58,7 +58,8 @@ def copy(transfer: Transfer) -> Any:
 def _overwrites_a_source(src: jax.Array, dst: jax.Array, limit: int) -> jax.Array:
     size = min(limit, MAX_MARKS)
     live = (src >= 0) & (dst >= 0)
-    marks = jnp.zeros(size + 1, bool).at[jnp.where(live, src % size, size)].set(True)
+    # XLA scatters bytes by updating whole 4-byte words, so the last word must be filled too.
+    marks = jnp.zeros(size // 4 * 4 + 4, bool).at[jnp.where(live, src % size, size)].set(True)
     return live & marks[dst % size]
 
 
