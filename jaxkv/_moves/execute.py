@@ -25,7 +25,12 @@ T = TypeVar("T")
 
 def call_key(cache: Cache) -> tuple[Any, ...]:
     """What the caches on one side of a call share: XLA needs one memory, a mesh one head count."""
-    return on_host(cache.arrays[0]), cache.spec.num_heads
+    return on_host(cache.arrays[0]), cache.spec.num_heads, _varying(cache)
+
+
+def _varying(cache: Cache) -> frozenset[Any]:
+    """The `shard_map` axes that split it. One call would mark all its caches as split alike."""
+    return jax.typeof(cache.arrays[0]).manual_axis_type.varying
 
 
 def batches(alike: Iterable[list[T]]) -> list[list[T]]:
@@ -54,8 +59,9 @@ def staged_groups(transfer: Transfer) -> list[Group]:
     # A traced layer picks at most one of these groups, so those with like rows can share them.
     merged: dict[Any, tuple[dict[int, Access], dict[int, Access]]] = {}
     for group in transfer.groups:
-        spec = transfer.caches_of(group.pairs()[0])[0].spec
-        key = str(spec.format), spec.num_heads, spec._widths, spec.block_size * transfer.blocks
+        source = transfer.caches_of(group.pairs()[0])[0]
+        spec, tokens = source.spec, source.spec.block_size * transfer.blocks
+        key = str(spec.format), spec.num_heads, spec._widths, tokens, _varying(source)
         for by_member, (access,) in zip(merged.setdefault(key, ({}, {})), group):
             by_member[access.slices[0].member] = access
     return [Group([*reads.values()], [*writes.values()]) for reads, writes in merged.values()]

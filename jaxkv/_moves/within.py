@@ -16,6 +16,7 @@ from jaxkv._moves import execute
 from jaxkv._moves.primitives import CacheSlice
 from jaxkv._moves.transfer import Access, Group, Side, Transfer
 from jaxkv._xla import checks
+from jaxkv._xla.barrier import barrier
 from jaxkv._xla.branch import update_if
 from jaxkv._xla.sharding import replicated
 
@@ -68,7 +69,7 @@ def _in_stages(transfer: Transfer, stages: list[list[CacheSlice]]) -> None:
     for at, slices in enumerate(stages):
         if at and len(side.members) > 1:  # A stage waits for the last, so they can share scratch.
             both = stages[at - 1] + slices
-            side.put(both, jax.lax.optimization_barrier(side.take(both)[0]))
+            side.put(both, barrier(*side.take(both)[0]))
         stage = Group([Access(slices)], [Access(slices)])
         rows = execute.read(transfer, stage)
         execute.write(transfer, stage, rows, execute.destinations(transfer, stage))
