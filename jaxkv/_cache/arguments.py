@@ -36,6 +36,8 @@ def indices(name: str, values: Indices) -> jax.Array:
             array = np.asarray(values)  # JAX would wrap 64-bit values
         except ValueError:
             raise ValueError(f"{name} has rows of unequal length; pad them with -1") from None
+        if array.dtype == object and not array.ndim and not isinstance(values, int):
+            raise TypeError(f"{name} must be an array or a list, got {type(values).__name__}")
     if array.size == 0:
         return jnp.zeros(array.shape, jnp.int32)
     if not jnp.issubdtype(array.dtype, jnp.integer):

@@ -72,6 +72,11 @@ def load_blocks(path: str | os.PathLike[str], like: Cache, *, tag: str = "") -> 
                 f"{path} was saved with other static scales than like has: {' and '.join(unequal)}"
             )
         staging = Staging("like", like, count)
+        if count % staging.ways:
+            raise ValueError(
+                f"{path} holds {count} blocks, which do not divide among like's {staging.ways} "
+                "shards of blocks; load it with a like that is not split by blocks"
+            )
         dtypes = [array.dtype for array in staged_arrays(spec, count)]
         with jax.set_mesh(staging.mesh):
             pool = allocate_like(like, count, memory=HOST)
@@ -124,6 +129,8 @@ def _shapes(spec: CacheSpec, num_blocks: int) -> dict[str, tuple[int, ...]]:
 
 def _static_scales(cache: Cache) -> dict[str, np.ndarray]:
     scales = cache.scales if cache.spec._static else ()
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in scales):
+        raise TypeError(f"{cache} is abstract, but its static scales are needed; pass a real cache")
     return {
         f"{side}_scales": np.array(x, order="C", ndmin=1).view(np.uint8)
         for side, x in zip("kv", scales)

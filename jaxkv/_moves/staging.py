@@ -39,10 +39,10 @@ class Staging:
         self._like, self._num_blocks = like, num_blocks
         self.mesh, self._head_axis, self._block_axis = _placement(name, like)
         sizes = self.mesh.shape if self.mesh else {}
-        self._ways = math.prod(sizes[axis] for axis in jax.tree.leaves(self._block_axis))
-        most = max(CHUNK_BYTES // (like.spec.bytes_per_block * self._ways), 1)
+        self.ways = math.prod(sizes[axis] for axis in jax.tree.leaves(self._block_axis))
+        most = max(CHUNK_BYTES // (like.spec.bytes_per_block * self.ways), 1)
         self._size = min(most, 1 << (num_blocks - 1).bit_length())  # Few sizes, few compilations.
-        self._arrays = staged_arrays(like.spec, self._size * self._ways)
+        self._arrays = staged_arrays(like.spec, self._size * self.ways)
 
     def chunks(self) -> Iterator[slice]:
         for start in range(0, self._num_blocks, self._size):
@@ -67,17 +67,17 @@ class Staging:
         return jax.block_until_ready(self._transfer(pool._with(leaves), cache, in_pool, in_cache))
 
     def _new_pool(self) -> Cache:
-        return allocate_like(self._like, self._size * self._ways, memory=HOST, layout=layouts.NHD)
+        return allocate_like(self._like, self._size * self.ways, memory=HOST, layout=layouts.NHD)
 
     def _route(self, cache: Cache, blocks: np.ndarray) -> tuple[np.ndarray, ...]:
         """The blocks' rows in the staging pool, and each device's local ids on either side.
 
         Where blocks are split over devices, so are those rows, and a block stays with its owner.
         """
-        owners, local = np.divmod(blocks, cache.num_blocks // self._ways)
+        owners, local = np.divmod(blocks, cache.num_blocks // self.ways)
         order = np.arange(len(blocks))
         rows = owners * self._size + order
-        in_cache, in_pool = np.full((2, self._size * self._ways), -1, np.int32)
+        in_cache, in_pool = np.full((2, self._size * self.ways), -1, np.int32)
         in_cache[rows], in_pool[rows] = local, order
         return rows, in_cache, in_pool
 

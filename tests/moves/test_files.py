@@ -117,6 +117,16 @@ def test_to_and_from_a_mesh(rng, path, mode, axes, memory, set_mesh):
         assert x.sharding.is_equivalent_to(y.sharding, x.ndim)
 
 
+def test_a_like_that_cannot_hold_the_file_is_refused(rng, path):
+    twin = random_twin(rng, SPEC, 8)
+    cache = to_cache(twin)
+    jaxkv.save_blocks(path, cache, [0, 1, 2])
+    with pytest.raises(ValueError, match="holds 3 blocks, which do not divide among like's 2"):
+        jaxkv.load_blocks(path, sharded(twin, make_mesh(shape=(2, 1)), block_axis="data"))
+    with pytest.raises(TypeError, match="its static scales are needed"):
+        jaxkv.load_blocks(path, jax.eval_shape(lambda x: x, cache))
+
+
 def test_a_loaded_pool_serves_a_donating_transfer(rng, path, saved):
     (cache, expected), twin = saved, random_twin(rng, SPEC, 8)
     transfer = jax.jit(jaxkv.transfer_blocks, donate_argnums=1)
@@ -286,6 +296,7 @@ def test_a_save_keeps_links_and_permissions(path, saved):
         ({"blocks": [8]}, ValueError, "from 0 to 7"),
         ({"blocks": np.array([2**32])}, ValueError, "from 0 to 7, .* got 4294967296"),
         ({"blocks": [0.0]}, TypeError, "blocks must be integers"),
+        ({"blocks": {0, 1}}, TypeError, "blocks must be an array or a list, got set"),
         ({"cache": []}, TypeError, "cache must be a jaxkv.Cache"),
         ({"tag": 1}, TypeError, "tag must be a string"),
         ({"path": None}, TypeError, "path must be a string or a Path"),
