@@ -1,6 +1,6 @@
 """Records a release's public interface and stored bytes, which every later release must keep.
 
-    python tests/data/record_release.py > tests/data/release_COMMIT.txt
+    python tests/data/record_release.py > tests/data/release_NAME.txt
 
 Run it with that release installed, and never again: a later release gets a file of its own. Each
 line is one promise, so a release that only adds to the interface still has all the old lines.
