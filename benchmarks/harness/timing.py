@@ -27,6 +27,8 @@ SMALL_CALLS = 256
 _SHORT_SECONDS = 8e-3
 _LONG_SECONDS = 0.1
 """A launch of this length is timed once."""
+_WARM_UPS = 3
+"""The first launch compiles, and the second may compile again. The next records the CUDA graph."""
 
 
 def time_updates(
@@ -88,12 +90,11 @@ def time_launches(launch: Callable[[], object], wait: Callable[[], object]) -> f
         wait()
         return time.perf_counter() - start, enqueued - start
 
-    sample(1)  # Compiles.
-    if not on_gpu():
-        return sample(1)[0]
-    if sample(1)[0] > _LONG_SECONDS:
-        return sample(1)[0]
-    sample(1)  # The graph is recorded by now.
+    for _ in range(_WARM_UPS if on_gpu() else 1):
+        sample(1)
+    seconds, _ = sample(1)
+    if seconds > _LONG_SECONDS or not on_gpu():
+        return seconds
     seconds, _ = sample(2)
     # Fewer than the 32 programs in flight at which JAX blocks the caller.
     launches = min(max(round(4 * _SHORT_SECONDS / seconds), 2), 24)
@@ -113,6 +114,9 @@ def time_blocking(call: Callable[[], object], repeats: int = 3) -> float:
 def _time_program(
     program: Callable[..., State], state: State, arrays: list[jax.Array]
 ) -> tuple[float, State]:
+    # Commits it to its device, as the results will be. Otherwise `jit` compiles a second time.
+    state = jax.tree.map(lambda x: x if x.committed else jax.device_put(x, x.sharding), state)
+
     def launch() -> None:
         nonlocal state
         state = program(state, arrays)

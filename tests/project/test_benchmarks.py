@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,9 @@ import numpy as np
 import pytest
 
 from benchmarks import SUBJECTS, report
+from benchmarks.harness import timing
 from benchmarks.harness.data import normal, worst_error
 from benchmarks.harness.results import CEILING, SGLANG, XLA, Result, as_fast, within
-from benchmarks.harness.timing import time_reads
 from benchmarks.suites.serving.engine import Run, agreement
 
 ROOT = Path(__file__).parents[2]
@@ -43,6 +44,32 @@ def test_every_subject_measures_correct_rows(tmp_path):
     table = report.markdown(report.read([results]))
     assert all(f"| {row['work'].split(':')[0]} |" in table for row in rows)
     assert table.endswith(done.stdout[done.stdout.index("| Operation |") : -1])
+
+
+@pytest.mark.parametrize("steady", [4e-4, 0.02, 0.3])
+@pytest.mark.parametrize("extras", [[2, 0.015], [2, 2, 0.015], [2, 0.05, 0.2]], ids=str)
+def test_compiling_and_recording_are_not_timed(monkeypatch, extras, steady):
+    """On a simulated clock, where the first launches take `extras` more seconds."""
+    clock, extras = SimpleNamespace(host=0.0, device=0.0), iter(extras)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.host))
+    monkeypatch.setattr(timing, "on_gpu", lambda: True)
+
+    def launch():
+        clock.host += next(extras, 0)
+        clock.device = max(clock.device, clock.host) + steady
+
+    def wait():
+        clock.host = clock.device
+
+    assert timing.time_launches(launch, wait) == pytest.approx(steady)
+
+
+def test_a_timed_program_compiles_once(caplog):
+    committed = jax.device_put(jnp.ones(3), jax.devices()[0])
+    state = jnp.zeros(3)
+    with jax.log_compiles():
+        timing.time_updates(jnp.add, state, [(committed,)])
+    assert caplog.text.count("Compiling jit(program)") == 1
 
 
 def test_targets_compare_speeds_and_times():
@@ -93,7 +120,7 @@ def test_serving_counts_choices_until_answers_part():
 def test_reads_that_xla_would_merge_are_refused():
     x = jnp.ones(4)
     with pytest.raises(ValueError, match="same arrays"):
-        time_reads(jnp.negative, [(x,), (x,)])
+        timing.time_reads(jnp.negative, [(x,), (x,)])
 
 
 def test_the_check_sees_one_missing_token():
