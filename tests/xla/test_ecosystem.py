@@ -32,7 +32,8 @@ def test_two_processes_share_a_sharded_cache():
     assert "first heads 4 6" in second
 
 
-def test_a_new_process_runs_a_step_from_the_compilation_cache(tmp_path):
+def test_a_new_process_runs_a_step_from_the_compilation_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     cold, warm = (int(*outputs_of(start_program("cached_compile", tmp_path))) for _ in range(2))
     assert cold == 0
     assert warm > 0
