@@ -27,7 +27,7 @@ SMALL_CALLS = 256
 _SHORT_SECONDS = 8e-3
 _LONG_SECONDS = 0.1
 """A launch of this length is timed once."""
-_WARM_UPS = 3
+WARM_UPS = 3
 """The first launch compiles, and the second may compile again. The next records the CUDA graph."""
 
 
@@ -90,7 +90,7 @@ def time_launches(launch: Callable[[], object], wait: Callable[[], object]) -> f
         wait()
         return time.perf_counter() - start, enqueued - start
 
-    for _ in range(_WARM_UPS if on_gpu() else 1):
+    for _ in range(WARM_UPS if on_gpu() else 1):
         sample(1)
     seconds, _ = sample(1)
     if seconds > _LONG_SECONDS or not on_gpu():
@@ -114,8 +114,7 @@ def time_blocking(call: Callable[[], object], repeats: int = 3) -> float:
 def _time_program(
     program: Callable[..., State], state: State, arrays: list[jax.Array]
 ) -> tuple[float, State]:
-    # Commits it to its device, as the results will be. Otherwise `jit` compiles a second time.
-    state = jax.tree.map(lambda x: x if x.committed else jax.device_put(x, x.sharding), state)
+    state = jax.tree.map(_committed, state)
 
     def launch() -> None:
         nonlocal state
@@ -123,6 +122,12 @@ def _time_program(
 
     seconds = time_launches(launch, lambda: jax.block_until_ready(state))
     return seconds, state
+
+
+def _committed(leaf: Any) -> jax.Array:
+    """Tied to its device, as a program's results are. Otherwise `jit` compiles again for those."""
+    array = leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+    return array if array.committed else jax.device_put(array, array.sharding)
 
 
 def _distinct(inputs: Inputs) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Inputs]]:

@@ -64,9 +64,10 @@ def test_compiling_and_recording_are_not_timed(monkeypatch, extras, steady):
     assert timing.time_launches(launch, wait) == pytest.approx(steady)
 
 
-def test_a_timed_program_compiles_once(caplog):
+@pytest.mark.parametrize("zeros", [jnp.zeros, np.zeros])
+def test_a_timed_program_compiles_once(caplog, zeros):
     committed = jax.device_put(jnp.ones(3), jax.devices()[0])
-    state = jnp.zeros(3)
+    state = zeros(3, np.float32)
     with jax.log_compiles():
         timing.time_updates(jnp.add, state, [(committed,)])
     assert caplog.text.count("Compiling jit(program)") == 1

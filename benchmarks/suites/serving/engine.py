@@ -23,6 +23,7 @@ import jaxkv
 from benchmarks.baselines import plain_serving
 from benchmarks.harness.data import size
 from benchmarks.harness.results import XLA, Result, Row, as_fast
+from benchmarks.harness.timing import WARM_UPS
 from benchmarks.suites.serving import workload
 
 FORMATS = {"bfloat16": jnp.bfloat16, "FP8": jaxkv.formats.Scaled(jnp.float8_e4m3fn, "token")}
@@ -58,7 +59,8 @@ class Run(NamedTuple):
 
 
 def serve(engine: Engine, requests: list[workload.Request]) -> Run:
-    engine.warm_up()
+    for _ in range(WARM_UPS):
+        engine.warm_up()
     sequences: list[Sequence] = []
     scheduler, sent, waits = engine.scheduler, {}, []
     unsent, start = iter(requests), time.perf_counter()
