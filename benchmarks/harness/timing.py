@@ -124,9 +124,13 @@ def _time_program(
     return seconds, state
 
 
+def _as_array(leaf: Any) -> jax.Array:
+    return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+
+
 def _committed(leaf: Any) -> jax.Array:
     """Tied to its device, as a program's results are. Otherwise `jit` compiles again for those."""
-    array = leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+    array = _as_array(leaf)
     return array if array.committed else jax.device_put(array, array.sharding)
 
 
@@ -135,5 +139,5 @@ def _distinct(inputs: Inputs) -> tuple[list[jax.Array], Callable[[list[jax.Array
     leaves, tree = jax.tree.flatten(list(inputs))
     distinct = {id(leaf): leaf for leaf in leaves}
     places = [list(distinct).index(id(leaf)) for leaf in leaves]
-    arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in distinct.values()]
+    arrays = [_as_array(x) for x in distinct.values()]
     return arrays, lambda stand_ins: jax.tree.unflatten(tree, [stand_ins[at] for at in places])
