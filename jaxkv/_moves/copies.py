@@ -9,7 +9,6 @@ from typing import Any
 from jaxkv._cache import arguments
 from jaxkv._cache.arguments import Indices
 from jaxkv._moves import execute, primitives, within
-from jaxkv._moves.primitives import CacheSlice
 from jaxkv._moves.transfer import Caches, Layers, Side, Target, prepare
 from jaxkv._xla import checks
 
@@ -18,10 +17,7 @@ def zero_blocks(cache: Target, blocks: Indices) -> Target:
     """Clears those blocks and their per-token or per-block scales, in all layers."""
     side, blocks = Side("cache", cache), arguments.indices("blocks", blocks).ravel()
     checks.below(blocks, name="blocks", limit=min(x.num_blocks for x in side.members))
-    groups: dict[Any, list[CacheSlice]] = {}
-    for at, member in enumerate(side.members if blocks.size else ()):
-        groups.setdefault(execute.call_key(member), []).append(CacheSlice(at))
-    for slices in execute.batches(groups.values()):
+    for slices in execute.batches(execute.alike_members(side.members if blocks.size else ())):
         side.put(slices, primitives.clear(side.take(slices)[0], blocks))
     return side.result()
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxkv._cache.cache import Cache, on_host
 from jaxkv._moves import primitives
+from jaxkv._moves.primitives import CacheSlice
 from jaxkv._moves.transfer import Access, Group, LayerPair, Transfer
 from jaxkv._xla.sharding import ByHead
 
@@ -31,6 +32,14 @@ def call_key(cache: Cache) -> tuple[Any, ...]:
 def _varying(cache: Cache) -> frozenset[Any]:
     """The `shard_map` axes that split it. One call would mark all its caches as split alike."""
     return jax.typeof(cache.arrays[0]).manual_axis_type.varying
+
+
+def alike_members(caches: Iterable[Cache]) -> list[list[CacheSlice]]:
+    """The places of those caches in their list, grouped by `call_key`."""
+    groups: dict[Any, list[CacheSlice]] = {}
+    for at, cache in enumerate(caches):
+        groups.setdefault(call_key(cache), []).append(CacheSlice(at))
+    return list(groups.values())
 
 
 def batches(alike: Iterable[list[T]]) -> list[list[T]]:

@@ -144,9 +144,7 @@ def _overlapped(
         for slices, layer in group.writes:
             pool.put(slices, primitives.join(pool.take(slices)[0], (ByHead(rows), dst, layer)))
     if len(outgoing) > 1:  # They may share a pool. JAX's barrier keeps all their joins, or none.
-        keys = [execute.call_key(x) for x in pool.members]
-        for key in dict.fromkeys(keys):
-            alike = [primitives.CacheSlice(at) for at, x in enumerate(keys) if x == key]
+        for alike in execute.alike_members(pool.members):
             pool.put(alike, jax.lax.optimization_barrier(pool.take(alike)[0]))
     for at, group in enumerate(incoming):
         kept = [(pool.take(slices)[0], layer) for slices, layer in group.reads]
