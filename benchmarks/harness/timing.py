@@ -100,7 +100,9 @@ def time_launches(launch: Callable[[], object], wait: Callable[[], object]) -> f
     launches = min(max(round(4 * _SHORT_SECONDS / seconds), 2), 24)
     seconds, enqueueing = sample(launches)  # Also raises an idle card's clocks.
     if enqueueing > 0.95 * seconds:
-        warnings.warn("dispatch, not the device, set this time: use more calls", stacklevel=2)
+        # Python shows a warning's text once, so each names its own time.
+        took = f"{seconds / launches * 1e6:.1f} us a launch"
+        warnings.warn(f"dispatch, not the device, took {took}: use more calls", stacklevel=2)
     few = max(round(launches * _SHORT_SECONDS / seconds), 1)
     return statistics.median(sample(4 * few)[0] - sample(few)[0] for _ in range(3)) / (3 * few)
 

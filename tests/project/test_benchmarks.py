@@ -1,9 +1,11 @@
 """The benchmarks' logic, at tiny sizes on the CPU. Nothing here asserts a time."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -62,6 +64,21 @@ def test_compiling_and_recording_are_not_timed(monkeypatch, extras, steady):
         clock.host = clock.device
 
     assert timing.time_launches(launch, wait) == pytest.approx(steady)
+
+
+def test_every_time_that_dispatch_sets_gets_a_warning(monkeypatch):
+    clock = SimpleNamespace(host=0.0)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.host))
+    monkeypatch.setattr(timing, "on_gpu", lambda: True)
+
+    def dispatch(seconds):
+        clock.host += seconds
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for seconds in (2e-4, 3e-4):
+            timing.time_launches(functools.partial(dispatch, seconds), lambda: None)
+    assert [str(x.message).split()[5] for x in caught] == ["200.0", "300.0"]
 
 
 @pytest.mark.parametrize("zeros", [jnp.zeros, np.zeros])
