@@ -48,13 +48,20 @@ def test_every_subject_measures_correct_rows(tmp_path):
     assert table.endswith(done.stdout[done.stdout.index("| Operation |") : -1])
 
 
-@pytest.mark.parametrize("steady", [4e-4, 0.02, 0.3])
-@pytest.mark.parametrize("extras", [[2, 0.015], [2, 2, 0.015], [2, 0.05, 0.2]], ids=str)
-def test_compiling_and_recording_are_not_timed(monkeypatch, extras, steady):
-    """On a simulated clock, where the first launches take `extras` more seconds."""
-    clock, extras = SimpleNamespace(host=0.0, device=0.0), iter(extras)
+@pytest.fixture
+def clock(monkeypatch):
+    """Has the timer take samples as on a GPU, from a simulated clock."""
+    clock = SimpleNamespace(host=0.0, device=0.0)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.host))
     monkeypatch.setattr(timing, "on_gpu", lambda: True)
+    return clock
+
+
+@pytest.mark.parametrize("steady", [4e-4, 0.02, 0.3])
+@pytest.mark.parametrize("extras", [[2, 0.015], [2, 2, 0.015], [2, 0.05, 0.2]], ids=str)
+def test_compiling_and_recording_are_not_timed(clock, extras, steady):
+    """The first launches take `extras` more seconds."""
+    extras = iter(extras)
 
     def launch():
         clock.host += next(extras, 0)
@@ -66,11 +73,7 @@ def test_compiling_and_recording_are_not_timed(monkeypatch, extras, steady):
     assert timing.time_launches(launch, wait) == pytest.approx(steady)
 
 
-def test_every_time_that_dispatch_sets_gets_a_warning(monkeypatch):
-    clock = SimpleNamespace(host=0.0)
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.host))
-    monkeypatch.setattr(timing, "on_gpu", lambda: True)
-
+def test_every_time_that_dispatch_sets_gets_a_warning(clock):
     def dispatch(seconds):
         clock.host += seconds
 
