@@ -171,16 +171,21 @@ def test_one_call_inside_another(rng):
 
 
 def test_from_several_threads(rng):
-    program = jit(functools.partial(serve, jaxkv), donate_argnums=(0, 1))
+    # Later steps would overwrite a wrong byte, so each one reads both pools whole.
+    def serve_and_read(kv, cache, host, *arguments):
+        pair, slots = serve(kv, cache, host, *arguments)[:2], np.arange(6 * SPEC.S)
+        return *pair, [kv.load(pool, slots, layer=layer) for pool in pair for layer in (0, 1)]
+
+    program = jit(functools.partial(serve_and_read, jaxkv), donate_argnums=(0, 1))
 
     def work(rng):
         (cache, twin), (host, host_twin) = (make(rng, SPEC, 6, memory) for memory in MEMORIES)
-        requests = [request(rng) for _ in range(50)]
+        requests, reads = [request(rng) for _ in range(50)], []
         for arguments in requests:
-            cache, host, _ = program(cache, host, *arguments)
-        for arguments in requests:
-            serve(reference, twin, host_twin, *arguments)
-        assert_same((cache, host), (twin, host_twin))
+            cache, host, read = program(cache, host, *arguments)
+            reads.append(read)
+        expected = [serve_and_read(reference, twin, host_twin, *x)[2] for x in requests]
+        assert_same((cache, host, reads), (twin, host_twin, expected))
 
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         list(threads.map(work, rng.spawn(4)))
