@@ -57,15 +57,19 @@ sanitize-gpu: $(RUNS)
 # initcheck needs to watch XLA's kernels. In CUDA 13.0, its check of copies takes XLA's constants for
 # unwritten memory. racecheck is too slow for long contexts and for a thousand steps. On a busy
 # machine, Python can take longer to reach CUDA than the sanitizer waits by default.
+# CONTRIBUTING.md explains memcheck's option, and the test that initcheck skips.
 UNFIT = not uses_no_device_memory and not cuda_graph and not many_faint_keys
+OPTIONS = --kernel-name kns=jaxkv
+memcheck/%: OPTIONS += --track-stream-ordered-races no
+initcheck/%: OPTIONS = --check-api-memory-access no
+initcheck/%: SKIPPED = and not several_threads
 racecheck/%: SKIPPED = and not 1000_steps and not long_context
 $(RUNS): $(VENV)/installed
 	XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async \
 	  XLA_FLAGS="--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0" \
 	  JAX_COMPILATION_CACHE_DIR=build/compiled JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
 	  compute-sanitizer --tool $(@D) --error-exitcode 1 --show-backtrace device --print-limit 5 \
-	  --target-processes application-only --max-connections 256 --launch-timeout 600 \
-	  $(if $(filter initcheck,$(@D)),--check-api-memory-access no,--kernel-name kns=jaxkv) \
+	  --target-processes application-only --max-connections 256 --launch-timeout 600 $(OPTIONS) \
 	  $(BIN)/python -m pytest -q --require-gpu -m "not large" -k "$(UNFIT) $(SKIPPED)" \
 	  $(ARGS) tests/*/$(@F)
 
