@@ -57,7 +57,7 @@ sanitize-gpu: $(RUNS)
 # initcheck needs to watch XLA's kernels. In CUDA 13.0, its check of copies takes XLA's constants for
 # unwritten memory. racecheck is too slow for long contexts and for a thousand steps. On a busy
 # machine, Python can take longer to reach CUDA than the sanitizer waits by default.
-# CONTRIBUTING.md explains memcheck's option, and the test that initcheck skips.
+# CONTRIBUTING.md explains memcheck's option, and what initcheck skips.
 UNFIT = not uses_no_device_memory and not cuda_graph and not many_faint_keys
 OPTIONS = --kernel-name kns=jaxkv
 memcheck/%: OPTIONS += --track-stream-ordered-races no
