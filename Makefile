@@ -47,9 +47,7 @@ NOT_SANITIZED = architectures build imports loaders plan_fields pool_cases pool_
 # These run on the CPU or in other processes, or spend their time in cuBLAS.
 NOT_SANITIZED += benchmarks ecosystem examples levanter rollout_example
 FILES ?= $(filter-out $(NOT_SANITIZED:%=test_%.py),$(notdir $(wildcard tests/*/test_*.py)))
-# CONTRIBUTING.md says why these are left out.
-LEFT_OUT = racecheck/test_endurance.py initcheck/test_endurance.py
-RUNS = $(filter-out $(LEFT_OUT),$(foreach tool,$(TOOLS),$(FILES:%=$(tool)/%)))
+RUNS = $(filter-out racecheck/test_endurance.py,$(foreach tool,$(TOOLS),$(FILES:%=$(tool)/%)))
 sanitize-gpu: $(RUNS)
 
 # XLA's default and `platform` allocators hide small overruns. With XLA's CUDA graphs and autotuning
@@ -57,12 +55,11 @@ sanitize-gpu: $(RUNS)
 # initcheck needs to watch XLA's kernels. In CUDA 13.0, its check of copies takes XLA's constants for
 # unwritten memory. racecheck is too slow for long contexts and for a thousand steps. On a busy
 # machine, Python can take longer to reach CUDA than the sanitizer waits by default.
-# CONTRIBUTING.md explains memcheck's option, and what initcheck skips.
+# CONTRIBUTING.md explains the options of memcheck and initcheck.
 UNFIT = not uses_no_device_memory and not cuda_graph and not many_faint_keys
 OPTIONS = --kernel-name kns=jaxkv
-memcheck/%: OPTIONS += --track-stream-ordered-races no
-initcheck/%: OPTIONS = --check-api-memory-access no
-initcheck/%: SKIPPED = and not several_threads
+memcheck/%: OPTIONS += --track-stream-ordered-races $(if $(filter test_stream_order.py,$(@F)),all,no)
+initcheck/%: OPTIONS = --check-api-memory-access no --force-blocking-launches
 racecheck/%: SKIPPED = and not 1000_steps and not long_context
 $(RUNS): $(VENV)/installed
 	XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async \

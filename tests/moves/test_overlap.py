@@ -47,8 +47,8 @@ def request(rng, spec=SPEC, num_blocks=6):
     """The step overwrites offloaded blocks and writes to restored ones; one block comes back."""
     blocks, parked = distinct(rng, num_blocks, num_blocks), distinct(rng, num_blocks, num_blocks)
     half = num_blocks // 2
-    offload = np.append(blocks[:half], -1), np.append(parked[:half], parked[-1])
-    restore = np.append(parked[half - 1 : -1], 0), np.append(blocks[half - 1 : -1], num_blocks)
+    offload = np.int64([*blocks[:half], -1]), np.int32([*parked[:half], parked[-1]])
+    restore = np.int64([*parked[half - 1 : -1], 0]), np.int64([*blocks[half - 1 : -1], num_blocks])
     slots = distinct(rng, num_blocks * spec.S, min(num_blocks * spec.S * 3 // 4, 256))
     return slots, random_values(rng, spec, slots.shape), offload, restore
 
@@ -173,8 +173,8 @@ def test_one_call_inside_another(rng):
 def test_from_several_threads(rng):
     # Later steps would overwrite a wrong byte, so each one reads both pools whole.
     def serve_and_read(kv, cache, host, *arguments):
-        pair, slots = serve(kv, cache, host, *arguments)[:2], np.arange(6 * SPEC.S)
-        return *pair, [kv.load(pool, slots, layer=layer) for pool in pair for layer in (0, 1)]
+        (*pair, out), slots = serve(kv, cache, host, *arguments), np.arange(6 * SPEC.S)
+        return *pair, (out, [kv.load_raw(pool, slots, layer=n) for pool in pair for n in (0, 1)])
 
     program = jit(functools.partial(serve_and_read, jaxkv), donate_argnums=(0, 1))
 
