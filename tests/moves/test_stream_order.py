@@ -20,7 +20,7 @@ SLOTS, STEPS = np.arange(4), 100
 
 @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
 def count(cache, host, at):
-    """Adds one to the cache's only block, parks it in host block `at`, spoils it and restores it."""
+    """Adds one to the cache's block, parks it in host block `at`, spoils it and restores it."""
 
     def spoil(cache):
         rows = jnp.full((4, 2, 16), -1)
