@@ -47,6 +47,7 @@ def request(rng, spec=SPEC, num_blocks=6):
     """The step overwrites offloaded blocks and writes to restored ones; one block comes back."""
     blocks, parked = distinct(rng, num_blocks, num_blocks), distinct(rng, num_blocks, num_blocks)
     half = num_blocks // 2
+    # Users bring indices of either width, also within one pair.
     offload = np.int64([*blocks[:half], -1]), np.int32([*parked[:half], parked[-1]])
     restore = np.int64([*parked[half - 1 : -1], 0]), np.int64([*blocks[half - 1 : -1], num_blocks])
     slots = distinct(rng, num_blocks * spec.S, min(num_blocks * spec.S * 3 // 4, 256))

@@ -1,4 +1,4 @@
-"""A run in which memcheck can check that every fork and join orders its two streams.
+"""A run in which memcheck checks that a forked move uses its buffers only while they exist.
 
 That check takes JAX's own copies to and from the device for races. So every input here is made on
 the device, only host pools are read, and `helpers`, which copies when imported, is not used.
